@@ -8,9 +8,9 @@ import tvm
 from tvm import tirx
 
 from relax_onnx import Session
-from relax_onnx_passes.cpu.machine import Machine
-from relax_onnx_passes.cpu.statements import stack_buffer
-from relax_onnx_passes.rewrite import loops
+from relax_onnx_passes.targets.cpu.machine import Machine
+from relax_onnx_passes.targets.cpu.statements import stack_buffer
+from relax_onnx_passes.tir import loops
 
 CHAINS, STEPS = 12, 1_000_000
 SIZES = ((128, 768, 3072), (197, 768, 768), (1024, 1024, 1024))

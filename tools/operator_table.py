@@ -10,7 +10,7 @@ import onnx
 from relax_onnx_passes import Rule
 from relax_onnx_passes.dialect.bodies import has_body
 from relax_onnx_passes.dialect.ops import PREFIX, find_schema, qualify
-from relax_onnx_passes.rules import decompose, lower, upgrade
+from relax_onnx_passes.rules.sets import decompose, lower, upgrade
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 REFUSED = "refused"

@@ -1,6 +1,5 @@
 """Relax passes that give raw `onnx.*` calls their exact ONNX meaning."""
 
-from relax_onnx_passes.cpu import OptimizeForCPU
 from relax_onnx_passes.errors import OnnxError
 from relax_onnx_passes.passes import (
     BroadcastExpand,
@@ -11,9 +10,10 @@ from relax_onnx_passes.passes import (
     SelectResizeRank,
     UpgradeOpsets,
 )
-from relax_onnx_passes.rewrite import op
 from relax_onnx_passes.rewrite.rule import Rule, rule
-from relax_onnx_passes.rewrite.tensor import Tensor
+from relax_onnx_passes.targets.cpu import OptimizeForCPU
+from relax_onnx_passes.tensor import op
+from relax_onnx_passes.tensor.core import Tensor
 
 __all__ = [
     "BroadcastExpand",

@@ -9,7 +9,7 @@ from relax_onnx_passes.dialect.ops import RawCall, is_raw
 from relax_onnx_passes.errors import OnnxError
 from relax_onnx_passes.rewrite.rule import Rule
 from relax_onnx_passes.rewrite.sweep import Sweep, is_subgraph
-from relax_onnx_passes.rules import decompose, guard_nan, lower, upgrade
+from relax_onnx_passes.rules.sets import decompose, guard_nan, lower, upgrade
 
 
 def _apply(

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from relax_onnx_passes.dialect.ops import PREFIX
-from relax_onnx_passes.rules import decompose, lower, upgrade
+from relax_onnx_passes.rules.sets import decompose, lower, upgrade
 
 RULES = [*upgrade, *decompose, *lower]
 

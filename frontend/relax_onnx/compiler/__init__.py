@@ -11,8 +11,8 @@ from relax_onnx.runtime import hardware, manifest, memory
 from relax_onnx.runtime.manifest import Manifest
 from relax_onnx.runtime.program import Program
 from relax_onnx_passes import OnnxError, OnnxSemanticsPipeline, OptimizeForCPU, Rule
-from relax_onnx_passes.cpu.compilation import compile_optimized
 from relax_onnx_passes.dialect.signature import Signature
+from relax_onnx_passes.targets.cpu.compilation import compile_optimized
 
 _LARGE_WEIGHTS = 16 << 20  # in bytes
 

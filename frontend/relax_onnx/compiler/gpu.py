@@ -13,7 +13,7 @@ from tvm.s_tir import dlight
 
 from relax_onnx.compiler import analysis
 from relax_onnx_passes import OnnxError
-from relax_onnx_passes.rewrite import scalar as sc
+from relax_onnx_passes.tir import scalar as sc
 
 MAX_SCRATCH_ELEMENTS = 1 << 14  # of a serial kernel, which keeps them on one thread's stack
 

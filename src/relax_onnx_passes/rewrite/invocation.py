@@ -15,8 +15,8 @@ from relax_onnx_passes.dialect.attributes import attribute_value
 from relax_onnx_passes.dialect.ops import RawCall, find_schema
 from relax_onnx_passes.errors import OnnxError
 from relax_onnx_passes.rewrite.rule import Rule
-from relax_onnx_passes.rewrite.tensor import Tensor
-from relax_onnx_passes.rewrite.values import Subgraph, Value
+from relax_onnx_passes.tensor.core import Tensor
+from relax_onnx_passes.tensor.values import Subgraph, Value
 
 _OPTION = onnx.defs.OpSchema.FormalParameterOption
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from relax_onnx_passes.dialect.ops import RawCall
-from relax_onnx_passes.rewrite import scalar as sc
-from relax_onnx_passes.rewrite.builder import current
-from relax_onnx_passes.rewrite.tensor import MAX_SYMBOLIC_ELEMENTS, Tensor
-from relax_onnx_passes.rewrite.values import Value
+from relax_onnx_passes.emit.builder import current
+from relax_onnx_passes.tensor.core import MAX_SYMBOLIC_ELEMENTS, Tensor
+from relax_onnx_passes.tensor.values import Value
+from relax_onnx_passes.tir import scalar as sc
 
 
 def lower_once(raw: RawCall, inputs: list[Value | None], lower: Callable[[], Any]) -> Any:

@@ -26,14 +26,16 @@ from relax_onnx_passes.dialect.ops import (
     operator_name,
 )
 from relax_onnx_passes.dialect.signature import Signature
+from relax_onnx_passes.emit import dims
+from relax_onnx_passes.emit.builder import Builder, Origin, current, rebind, substitute
 from relax_onnx_passes.errors import OnnxError
-from relax_onnx_passes.rewrite import boundary, control, dims, invocation
-from relax_onnx_passes.rewrite.builder import Builder, Origin, current, rebind, substitute
+from relax_onnx_passes.flow import boundary, control
+from relax_onnx_passes.rewrite import invocation
 from relax_onnx_passes.rewrite.matching import Dataflow, Match, depth_of
 from relax_onnx_passes.rewrite.rule import Rule
 from relax_onnx_passes.rewrite.sharing import lower_once
-from relax_onnx_passes.rewrite.tensor import Tensor
-from relax_onnx_passes.rewrite.values import Subgraph, Unsettled, Value, element_type
+from relax_onnx_passes.tensor.core import Tensor
+from relax_onnx_passes.tensor.values import Subgraph, Unsettled, Value, element_type
 
 Environment = dict[relax.Var, Any]  # to a Value, or to a tuple of them
 

@@ -4,11 +4,12 @@ from typing import Any
 
 import onnx
 
-from relax_onnx_passes.rewrite import dims, op
+from relax_onnx_passes.emit import dims
 from relax_onnx_passes.rewrite.sweep import node
-from relax_onnx_passes.rewrite.tensor import Tensor
-from relax_onnx_passes.rewrite.values import Value
-from relax_onnx_passes.rules import lower, upgrade
+from relax_onnx_passes.rules.sets import lower, upgrade
+from relax_onnx_passes.tensor import op
+from relax_onnx_passes.tensor.core import Tensor
+from relax_onnx_passes.tensor.values import Value
 
 _OWN_FIRST_VERSION = ("BatchNormalization", "Clip", "Reshape")
 _BROADCAST_BY_ATTRIBUTE = (

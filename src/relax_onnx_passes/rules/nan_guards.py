@@ -6,11 +6,11 @@ from tvm.relax.dpl import GlobalVarPattern, is_op, wildcard
 
 from relax_onnx_passes.dialect import dtypes
 from relax_onnx_passes.dialect.ops import operator_name
-from relax_onnx_passes.rewrite import op
-from relax_onnx_passes.rewrite.builder import current, substitute
+from relax_onnx_passes.emit.builder import current, substitute
 from relax_onnx_passes.rewrite.matching import Dataflow, Match
-from relax_onnx_passes.rewrite.tensor import Tensor, compact
-from relax_onnx_passes.rules import guard_nan
+from relax_onnx_passes.rules.sets import guard_nan
+from relax_onnx_passes.tensor import op
+from relax_onnx_passes.tensor.core import Tensor, compact
 
 _CHOOSERS = ("sign", "nn.relu", "clip", "maximum", "minimum")
 _NEVER_MAKE_NAN = {f"relax.{name}" for name in ("reshape", "broadcast_to", "permute_dims", "abs")}

@@ -1,0 +1,222 @@
+"""Reasoning about dims, and checking at run time what cannot be proved."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable, Sequence
+
+import tvm
+from tvm import relax, tirx
+
+from relax_onnx_passes.emit.builder import current
+from relax_onnx_passes.errors import OnnxError
+from relax_onnx_passes.tir import scalar as sc
+from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
+
+MAX_ELEMENTS = 1 << 56
+_MAX_INLINE_NODES = 24  # a larger formula for a dim gets a variable of its own
+
+
+def simplify(value: Scalar) -> Scalar:
+    return value if type(value) is int else current().facts.simplify(value)
+
+
+def provable(condition: Scalar) -> bool:
+    return current().facts.provable(condition)
+
+
+def is_static(*values: Scalar) -> bool:
+    return not any(map(sc.is_symbolic, values))
+
+
+def is_one(dim: Dim) -> bool:
+    return not sc.is_symbolic(dim) and bool(dim == 1)
+
+
+def identical(a: Shape, b: Shape) -> bool:
+    """Whether two shapes are written alike, so that Relax too takes them for equal."""
+    return len(a) == len(b) and all(x is y or sc.key(x) == sc.key(y) for x, y in zip(a, b))
+
+
+def same(a: Dim, b: Dim) -> bool:
+    """Whether two dims are provably equal."""
+    if type(a) is int and type(b) is int:
+        return a == b
+    if identical((a,), (b,)):
+        return True
+    return not is_static(a, b) and provable(sc.equal(product([a]) - product([b]), 0))
+
+
+def spell(dim: Dim) -> str:
+    """A dim for a message. A formula would be in the compiler's terms, so it is a question mark."""
+    return dim.name if isinstance(dim, tirx.Var) else "?" if sc.is_symbolic(dim) else str(dim)
+
+
+def spell_shape(shape: Iterable[Dim]) -> str:
+    return f"[{', '.join(map(spell, shape))}]"
+
+
+def require(condition: Scalar, message: str) -> None:
+    """Raise `OnnxError`, naming the node, unless `condition`: now if it is known, else when run."""
+    condition = simplify(condition)
+    if not sc.is_symbolic(condition):
+        if not condition:
+            raise OnnxError(message)
+    elif not provable(condition):
+        current().add_check(condition, message)
+
+
+def require_addressable(shape: Shape) -> None:
+    """Require that a new tensor's size in bytes cannot wrap around, and so pass for a small one."""
+    message = "the result would be too large for any memory"
+    if is_static(*shape):
+        require(math.prod(shape) <= MAX_ELEMENTS, message)
+    elif len(shape) > 1 and current().is_computed(*shape):
+        # Opaque, since TVM's interval analysis fails on a product of floats.
+        sizes = (sc.opaque(sc.cast(dim, "float64")) for dim in shape)
+        count = functools.reduce(operator.mul, sizes)
+        current().add_check(count <= float(MAX_ELEMENTS), message)
+
+
+def require_equal(a: Dim, b: Dim, message: str) -> Dim:
+    """Require two dims to be equal, and return the simpler one."""
+    if not same(a, b):
+        require(sc.equal(a, b), f"{message}: {a} and {b}" if is_static(a, b) else message)
+    return simplest([a, b])
+
+
+def simplest(equal_dims: Iterable[Dim]) -> Dim:
+    return min(equal_dims, key=_node_count)
+
+
+def axis(value: int, rank: int) -> int:
+    """A possibly negative axis, counted from the front."""
+    require(-rank <= value < rank, f"axis {value} is out of range for rank {rank}")
+    return value % rank
+
+
+def axes(values: Iterable[int], rank: int) -> list[int]:
+    found = [axis(value, rank) for value in values]
+    require(len(set(found)) == len(found), f"the axes {found} repeat")
+    return found
+
+
+def settle(dim: Dim) -> Dim:
+    """A non-negative formula in the form that a tensor's shape should hold.
+
+    The VM evaluates dims before it runs checks, so the formula must never divide by zero.
+    """
+    dim = simplify(dim)
+    if not sc.is_symbolic(dim):
+        require(dim >= 0, f"a dimension would be {dim}")
+        return dim
+    return named(dim) if _node_count(dim) > _MAX_INLINE_NODES else dim
+
+
+def named(dim: Dim) -> Dim:
+    """A variable that holds the non-negative `dim`."""
+    dim = simplify(dim)
+    if _node_count(dim) <= 1:
+        return dim
+    builder, key = current(), ("named", sc.key(dim))
+    if key not in builder.memo:
+        # The copy hides the formula: TVM's shape lowering fails on a cast from a known shape.
+        copy = relax.op.call_pure_packed(
+            "vm.builtin.copy", relax.ShapeExpr([dim]), ty_args=relax.ShapeType(ndim=1)
+        )
+        builder.memo[key] = symbol = tirx.Var("size", "int64")
+        builder.match_cast(builder.emit(copy), relax.ShapeType([symbol]))
+    return builder.memo[key]
+
+
+def _node_count(dim: Dim) -> int:
+    if not sc.is_symbolic(dim) or isinstance(dim, tirx.Var):
+        return int(sc.is_symbolic(dim))
+    return len(sc.find(dim, tvm.ir.Expr))
+
+
+def _factors(values: Iterable[Dim]) -> tuple[int, list[Dim]]:
+    constant, symbolic = 1, []
+    pending = [simplify(value) for value in values]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, tirx.Mul):
+            pending += [simplify(value.a), simplify(value.b)]
+        elif sc.is_symbolic(value):
+            symbolic.append(value)
+        else:
+            constant *= value
+    return constant, sorted(symbolic, key=current().facts.rank)
+
+
+def product(values: Iterable[Dim]) -> Dim:
+    """The product, with its factors in a fixed order: TVM cannot tell that `a * b` is `b * a`."""
+    constant, symbolic = _factors(values)
+    if not symbolic or constant == 0:
+        return constant
+    return simplify(functools.reduce(operator.mul, symbolic) * sc.as_expr(constant))
+
+
+def quotient(numerator: Sequence[Dim], denominator: Sequence[Dim]) -> Dim:
+    """One product over another, with common factors cancelled. Meaningless for a zero divisor."""
+    (top, above), (bottom, below) = _factors(numerator), _factors(denominator)
+    remaining = []
+    for factor in below:
+        twin = next((i for i, other in enumerate(above) if same(other, factor)), None)
+        if twin is None:
+            remaining.append(factor)
+        else:
+            del above[twin]
+    common = math.gcd(top, bottom) or 1
+    divisor = sc.maximum(product([bottom // common, *remaining]), 1)
+    return simplify(product([top // common, *above]) // divisor)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """The shape that NumPy's broadcasting gives, checked at run time where it must be."""
+    rank = max(map(len, shapes))
+    aligned = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
+    return tuple(functools.reduce(_broadcast_dim, column) for column in zip(*aligned))
+
+
+def _broadcast_dim(a: Dim, b: Dim) -> Dim:
+    if is_one(a):
+        return b
+    if is_one(b) or same(a, b):
+        return a
+    message = f"the dimensions {spell(a)} and {spell(b)} do not broadcast"
+    for kept, other in ((a, b), (b, a)):
+        if provable(sc.not_equal(kept, 1)):
+            require(sc.any_of(sc.equal(other, kept), sc.equal(other, 1)), message)
+            return kept
+        if (limit := _cap(other, kept)) > 1:  # a table of positions, sliced to the length
+            require(kept <= limit, message)
+            if isinstance(kept, tirx.Var):
+                current().facts.bound(kept, 0, limit)
+            return kept
+
+    facts = current().facts
+    of_a, of_b = (facts.sources.get(sc.key(dim), frozenset([sc.key(dim)])) for dim in (a, b))
+    if of_b <= of_a or of_a <= of_b:
+        return a if of_b <= of_a else b
+    if (both := of_a | of_b) not in facts.broadcasts:
+        require(sc.any_of(sc.equal(a, b), sc.equal(a, 1), sc.equal(b, 1)), message)
+        facts.broadcasts[both] = named(sc.select(sc.equal(a, 1), b, a))
+        facts.sources[sc.key(facts.broadcasts[both])] = both
+    return facts.broadcasts[both]
+
+
+def broadcasts_into(dim: Dim, target: Dim) -> bool:
+    """Whether `dim` is known to be 1 or `target`."""
+    sources = current().facts.sources
+    own = sources.get(sc.key(dim), {sc.key(dim)})
+    return own.issubset(sources.get(sc.key(target), ())) or same(dim, target)
+
+
+def _cap(capped: Dim, dim: Dim) -> int:
+    """The constant `c` if `capped` is `min(dim, c)`, else 0."""
+    if isinstance(capped, tirx.Min):
+        for limit, rest in ((capped.a, capped.b), (capped.b, capped.a)):
+            if isinstance(limit, tirx.IntImm) and same(rest, dim):
+                return int(limit.value)
+    return 0

@@ -1,0 +1,78 @@
+"""Adding a kernel to the module, and calling it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import relax, te, tirx
+
+from relax_onnx_passes.dialect import dtypes
+from relax_onnx_passes.emit import dims
+from relax_onnx_passes.emit.builder import current
+from relax_onnx_passes.tir import loops
+from relax_onnx_passes.tir import scalar as sc
+from relax_onnx_passes.tir.scalar import Scalar, Shape
+
+OPAQUE = 8  # TVM's op_pattern for a kernel that fuses with nothing
+
+
+def formula_kernel(
+    inputs: Sequence[te.Tensor], axes: Sequence[tirx.IterVar], element: Scalar
+) -> tirx.PrimFunc:
+    """The kernel that stores `element` at each index of `axes`."""
+    output = te._ffi_api.ComputeOp("y", "", None, axes, [element]).output(0)
+    return te.create_prim_func([*inputs, output], "int64").without_attr("global_symbol")
+
+
+def serial_kernel(buffers: Sequence[loops.Buffer], statements: list[tirx.Stmt]) -> tirx.PrimFunc:
+    kernel = tirx.PrimFunc([buffer.var for buffer in buffers], loops.root_block(statements))
+    return kernel.with_attr({"op_pattern": OPAQUE, "tirx.noalias": True, "s_tir": True})
+
+
+def spatial_axes(shape: Shape) -> list[tirx.IterVar]:
+    return [tirx.IterVar((sc.as_expr(0), sc.as_expr(dim)), "i", 0) for dim in shape]
+
+
+def with_symbol_params(kernel: tirx.PrimFunc, inputs: int) -> tuple[tirx.PrimFunc, list[tirx.Var]]:
+    """`kernel` on variables of its own, taking after its inputs the dims that no shape gives it."""
+    params = list(kernel.params)
+    extents = [dim for param in params for dim in param.ty.shape]
+    given = {dim for dim in extents if isinstance(dim, tirx.Var)}
+    used = [*sc.free_symbols(*extents), *sc.find(kernel.body, tirx.Var)]
+    symbols = [s for s in dict.fromkeys(used) if s not in given and current().facts.knows(s)]
+    params[inputs:inputs] = symbols
+    closed = tirx.PrimFunc(params, kernel.body, kernel.ret_type, kernel.attrs)
+    return sc.with_own_symbols(closed, [*given, *symbols]), symbols
+
+
+def call(
+    kernel: tirx.PrimFunc, inputs: Sequence[relax.Expr], outputs: Sequence[tuple[Shape, np.dtype]]
+) -> list[relax.Var]:
+    builder = current()
+    for shape, _ in outputs:
+        dims.require_addressable(shape)
+    kernel, symbols = with_symbol_params(kernel, len(inputs))
+    callee = builder.module.add_func(kernel, builder.origin.hint)
+    types = [relax.TensorType(list(shape), dtypes.carrier(dtype)) for shape, dtype in outputs]
+    result = builder.emit(relax.op.call_tir(callee, [*inputs, *symbols], types))
+    if len(outputs) == 1:
+        return [result]
+    return [builder.emit(relax.TupleGetItem(result, position)) for position in range(len(outputs))]
+
+
+def uninitialized(shape: Shape, dtype: np.dtype) -> relax.Var:
+    kernel = serial_kernel([loops.Buffer(shape, dtypes.carrier(dtype), "y")], [])
+    return call(kernel, [], [(shape, dtype)])[0]
+
+
+def from_scalars(array: np.ndarray, dtype: np.dtype) -> relax.Var:
+    """A real tensor that holds an object array's scalars."""
+    stored = dtypes.carrier(dtype)
+    if array.size == 1:
+        kernel = formula_kernel([], spatial_axes(array.shape), sc.cast(array.flat[0], stored))
+    else:  # a chain of selects would take TVM exponential time
+        y = loops.Buffer(array.shape, stored, "y")
+        with loops.collect() as statements:
+            for index, item in np.ndenumerate(array):
+                y[index] = item
+        kernel = serial_kernel([y], statements)
+    return call(kernel, [], [(array.shape, dtype)])[0]

@@ -1,0 +1,269 @@
+"""Branches and loops, written as Python callbacks that are traced."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from tvm import relax, tirx
+
+from relax_onnx_passes.emit import dims
+from relax_onnx_passes.emit.builder import current
+from relax_onnx_passes.errors import OnnxError
+from relax_onnx_passes.flow.containers import ContainerForm, SequenceValue
+from relax_onnx_passes.flow.forms import Fork, Form, TensorForm, Unranked, form_of, join
+from relax_onnx_passes.flow.outlining import Closure, Outline, branch, fields, opaque, recursive
+from relax_onnx_passes.tensor import movement, operands
+from relax_onnx_passes.tensor.core import Tensor, constant
+from relax_onnx_passes.tensor.values import Value
+from relax_onnx_passes.tir import scalar as sc
+from relax_onnx_passes.tir.scalar import Dim
+
+Values = Sequence[Any]  # of `Value`s, whose kinds the caller knows
+
+
+def choose(condition: Tensor, yes: Callable[[], Values], no: Callable[[], Values]) -> list[Any]:
+    """`yes()` if `condition` else `no()`. Dims on which the two agree stay known.
+
+    A branch that cannot be lowered for the shapes at hand is an error only if it is taken.
+    """
+    condition = condition.reshape(())
+    if condition.value is not None:
+        return list(yes() if condition.value else no())
+    traced: list[tuple[Outline, Values]] = []
+    for build, other, avoided in ((yes, no, False), (no, yes, True)):
+        outline = Outline()
+        try:
+            with outline.active():
+                traced.append((outline, build()))
+        except OnnxError as error:
+            for earlier, _ in traced:
+                earlier.abandon()
+            operands.require(condition if avoided else ~condition, f"in the branch taken: {error}")
+            return list(other())
+
+    counts = [len(values) for _, values in traced]
+    dims.require(counts[0] == counts[1], f"the branches give {counts[0]} and {counts[1]} values")
+    pairs = list(zip(*([form_of(x).in_scope() for x in values] for _, values in traced)))
+    forms = [join(*pair) for pair in pairs]
+    then, otherwise = (o.close("branch", lambda v=v: _pack(forms, v)) for o, v in traced)  # type: ignore[misc]
+    results = _unpack(forms, fields(branch(_test(condition), then.call, otherwise.call)))
+    for result, pair in zip(results, pairs):
+        if isinstance(result, Unranked) and all(map(_has_rank, pair)):
+            result.fork = Fork(condition, *pair)
+    return results
+
+
+def for_either_rank(inputs: Values, lower: Callable[[list[Any]], Values]) -> list[Any] | None:
+    """`lower(inputs)` once for each side of an input's fork, or None if no input has one."""
+    forks = {x: x.fork for x in inputs if isinstance(x, Unranked) and x.fork}
+    if not forks:
+        return None
+    condition = next(iter(forks.values())).condition
+
+    def side(taken: bool) -> Values:
+        ranked = {
+            x: (fork.if_true if taken else fork.if_false).unpack(x.expr)
+            for x, fork in forks.items()
+            if fork.condition is condition
+        }
+        return lower([ranked.get(x, x) for x in inputs])
+
+    return choose(condition, lambda: side(True), lambda: side(False))
+
+
+@dataclass
+class Trip:
+    """What one trip of a loop gives."""
+
+    state: Values = ()
+    pieces: Values = ()  # tensors to join along their first axis, or sequences to join
+    proceed: Tensor | None = None  # whether another trip may follow; None is true
+
+
+def repeat(
+    count: Dim, state: Values, body: Callable[..., Trip], begin: Tensor | None = None
+) -> tuple[list[Any], list[Any]]:
+    """Run `body(i, *state)` up to `count` times, if `begin`. Gives the state and joined pieces.
+
+    The body is traced again until the state's forms fit what it returns. With no trip, a piece's
+    dims that only a trip would give are 0.
+    """
+    count = dims.settle(count)
+    begin = constant(True) if begin is None else begin.reshape(())
+    if dims.is_one(count) and _is_true(begin):
+        only = body(0, *state)
+        return list(only.state), list(only.pieces)
+
+    step, forms, trip = _trace(body, [*map(form_of, state)])
+    pieces = [form_of(piece).in_scope() for piece in trip.pieces]
+    is_counted = trip.proceed is None and _is_true(begin)
+    totals = [_total(piece, count if is_counted else None) for piece in pieces]
+    driver = _driver(step, pieces, can_stop=trip.proceed is not None)
+
+    def some_trips() -> relax.Expr:
+        return relax.Call(driver, [_span(0, count), initial, step.captures])
+
+    initial = current().emit(relax.Tuple(_pack(forms, state)))
+    runs = begin & (constant(count, np.int64) > 0)
+    if _is_true(runs):
+        result = current().emit(some_trips())
+    else:
+        no_trips = Outline().close(
+            "no_trips", lambda: [initial, initial, *(t.pack(_nothing(t)) for t in totals)]
+        )
+        result = branch(_test(runs), some_trips, no_trips.call)
+    _, final, *joined = fields(result)
+    return _unpack_state(forms, final), _unpack(totals, joined)
+
+
+def scan(
+    count: Dim, state: Values, step: Callable[..., tuple[Values, Values]]
+) -> tuple[list[Any], list[Tensor]]:
+    """`repeat` for a `step` that gives the next state, and tensors to stack along a new axis."""
+
+    def body(i: Dim, *carried: Value) -> Trip:
+        following, outputs = step(i, *carried)
+        return Trip(following, as_rows(outputs))
+
+    return repeat(count, state, body)
+
+
+def as_rows(outputs: Values) -> list[Tensor]:
+    """The pieces that join into a stack of `outputs`."""
+    for x in outputs:
+        dims.require(isinstance(x, Tensor), f"a scan output cannot be {x}")
+    return [movement.expand_dims(x, 0) for x in outputs]
+
+
+def row(x: Tensor, index: Dim, axis: int = 0) -> Tensor:
+    """`x` at an index that is in range, without that axis."""
+    return movement.squeeze(movement.narrow(x, axis, index, 1), axis)
+
+
+def _trace(body: Callable[..., Trip], forms: list[Form]) -> tuple[Closure, list[Form], Trip]:
+    """The body as a function from an index and a state to (proceed, state, *pieces)."""
+    while True:
+        index, state = tirx.Var("trip", "int64"), relax.Var("state", relax.AnyType())
+        outline = Outline([relax.Var("index", relax.ShapeType([index])), state])
+        with outline.active():
+            trip = body(index, *_unpack_state(forms, state))
+            dims.require(len(trip.state) == len(forms), "the body gives too few carried values")
+            if trip.proceed is not None:
+                trip.proceed = None if _is_true(trip.proceed) else trip.proceed.reshape(())
+            wider = [join(form, form_of(x)) for form, x in zip(forms, trip.state)]
+        if all(new is old for new, old in zip(wider, forms)):
+            break
+        outline.abandon()
+        forms = [form.in_scope() for form in wider]
+
+    def results() -> list[relax.Expr]:
+        following = current().emit(relax.Tuple(_pack(forms, trip.state)))
+        proceed = following if trip.proceed is None else trip.proceed.expr
+        return [proceed, following, *(form_of(x).pack(x) for x in trip.pieces)]
+
+    return outline.close("trip", results), forms, trip
+
+
+def _driver(step: Closure, pieces: list[Form], can_stop: bool) -> relax.Expr:
+    """A function that runs at least one trip. It halves the range, to keep the stack shallow."""
+    start, count = tirx.Var("start", "int64"), tirx.Var("count", "int64")
+    state = relax.Var("state", relax.AnyType())
+    captures = relax.Var("captures", relax.AnyType())
+    merge = _merger(pieces) if pieces else None
+
+    def both_halves(itself: relax.Expr) -> relax.Expr:
+        def run(first: Dim, trips: Dim, initial: relax.Expr) -> relax.Var:
+            call = relax.Call(itself, [_span(first, trips), initial, captures])
+            return current().emit_effect(call)
+
+        def rest() -> relax.Expr:
+            later = run(start + count // 2, count - count // 2, middle)
+            return merge.call(earlier, later) if merge else later
+
+        earlier = run(start, count // 2, state)
+        proceed, middle, *_ = fields(earlier)
+        return branch(_as_flag(proceed), rest, lambda: earlier) if can_stop else rest()
+
+    def one_trip() -> relax.Expr:
+        return replace(step, captures=captures).call(relax.ShapeExpr([start]), state)
+
+    return recursive(
+        "loop",
+        [relax.Var("span", relax.ShapeType([start, count])), state, captures],
+        opaque(2 + len(pieces)),
+        lambda itself: branch(count > 1, lambda: both_halves(itself), one_trip),
+    )
+
+
+def _merger(pieces: list[Form]) -> Closure:
+    """A function from the results of two successive ranges of trips to those of the whole."""
+    forms = [_total(piece, None).keeping(dims.is_static) for piece in pieces]
+    halves = [relax.Var(name, opaque(2 + len(pieces))) for name in ("earlier", "later")]
+
+    def results() -> list[relax.Expr]:
+        earlier, later = map(fields, halves)
+        joined = map(_appended, _unpack(forms, earlier[2:]), _unpack(forms, later[2:]))
+        return [*later[:2], *_pack(forms, list(joined))]
+
+    return Outline(halves).close("merge", results)
+
+
+def _appended(a: Any, b: Any) -> Value:
+    if isinstance(a, SequenceValue):
+        return a.spliced(a.length, a.length, b)
+    for old, new in zip(a.shape[1:], b.shape[1:]):
+        dims.require_equal(old, new, "the tensors to be joined differ in shape")
+    return movement.concat([a, b], 0)
+
+
+def _total(piece: Form, count: Dim | None) -> Form:
+    """The form of `count` pieces joined."""
+    if not isinstance(piece, TensorForm):
+        return piece
+    assert piece.shape
+    rows, *rest = piece.shape
+    is_known = count is not None and rows is not None
+    return replace(piece, shape=(dims.product([count, rows]) if is_known else None, *rest))
+
+
+def _nothing(total: Form) -> Value:
+    if isinstance(total, ContainerForm):
+        return total.kind([])
+    assert isinstance(total, TensorForm) and total.shape
+    shape = [0 if dim is None else dim for dim in total.shape]
+    return movement.full(shape, 0, total.dtype)
+
+
+def _span(start: Dim, count: Dim) -> relax.ShapeExpr:
+    return relax.ShapeExpr([sc.as_expr(start), sc.as_expr(count)])
+
+
+def _test(condition: Tensor) -> relax.Expr:
+    """A rank-0 bool tensor as the condition of a `relax.If`."""
+    is_formula = condition.known is not None and condition.value is None
+    return condition.known.item() if is_formula else condition.expr  # type: ignore[union-attr]
+
+
+def _as_flag(packed: relax.Expr) -> relax.Var:
+    return current().match_cast(packed, relax.TensorType([], "bool"))
+
+
+def _is_true(condition: Tensor) -> bool:
+    return condition.value is not None and condition.value.size == 1 and bool(condition.value.all())
+
+
+def _has_rank(form: Form) -> bool:
+    return isinstance(form, TensorForm) and form.shape is not None
+
+
+def _pack(forms: Sequence[Form], values: Values) -> list[relax.Expr]:
+    return [form.pack(value) for form, value in zip(forms, values, strict=True)]
+
+
+def _unpack(forms: Sequence[Form], packed: Sequence[relax.Expr]) -> list[Any]:
+    return [form.unpack(expr) for form, expr in zip(forms, packed, strict=True)]
+
+
+def _unpack_state(forms: list[Form], state: relax.Expr) -> list[Any]:
+    return _unpack(forms, fields(current().match_cast(state, opaque(len(forms)))))

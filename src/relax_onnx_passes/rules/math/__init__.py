@@ -1,0 +1,1 @@
+"""Arithmetic, elementary functions, reductions, products and random numbers."""

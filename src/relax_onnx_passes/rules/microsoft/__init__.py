@@ -1,0 +1,1 @@
+"""The operators that ONNX Runtime's optimizer, quantizer and model builder write."""

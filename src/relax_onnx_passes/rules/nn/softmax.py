@@ -1,0 +1,106 @@
+"""Operators that turn scores along an axis into a distribution, and the losses built on them."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from relax_onnx_passes.dialect import dtypes
+from relax_onnx_passes.emit import dims
+from relax_onnx_passes.rules.math.reductions import position_of
+from relax_onnx_passes.rules.math.transcendentals import log1p
+from relax_onnx_passes.rules.sets import lower
+from relax_onnx_passes.tensor import op
+from relax_onnx_passes.tensor.core import Tensor
+from relax_onnx_passes.tir import scalar as sc
+
+LossReduction = Literal["none", "sum", "mean"]
+
+
+@lower("Softmax", 13, 13, widen=False)
+def softmax(x: Tensor, *, axis: int) -> Tensor:
+    """In half precision, the powers and their sum are rounded, as in ONNX's function body."""
+    if x.dtype not in dtypes.HALVES:
+        return op.softmax(x, axis)
+
+    def rounded(y: Tensor) -> Tensor:
+        return y.astype(x.dtype).astype(np.float32)
+
+    wide = x.astype(np.float32)
+    powers = rounded(op.exp(wide - op.reduce_max(wide, axis, keepdims=True)))
+    total = op.reduce_sum(powers, axis, keepdims=True)
+    # The sum of a long axis may lie beyond float16's range.
+    return (powers / op.where(rounded(total) < np.inf, rounded(total), total)).astype(x.dtype)
+
+
+@lower("LogSoftmax", 13, 13)
+def log_softmax(x: Tensor, *, axis: int) -> Tensor:
+    shifted = x - op.reduce_max(x, axis, keepdims=True)
+    # The largest score adds exactly 1 to the sum. Kept apart, it does not swamp the others.
+    is_largest = op.equal(shifted, 0)
+    ties = op.reduce_sum(is_largest.astype(np.int32), axis, keepdims=True) - 1
+    smaller = op.reduce_sum(op.where(is_largest, 0, op.exp(shifted)), axis, keepdims=True)
+    return shifted - log1p(smaller + ties.astype(x.dtype))
+
+
+@lower("Hardmax", 13, 13)
+def hardmax(x: Tensor, *, axis: int) -> Tensor:
+    winner = position_of(op.reduce_max(x, axis, keepdims=True), x, axis)
+    return op.equal(op.along(op.arange(x.shape[axis]), axis, x.ndim), winner).astype(x.dtype)
+
+
+def _flattening(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def over_trailing_axes(x: Tensor, *, axis: int) -> Tensor:
+        """Before opset 13, all axes from `axis` on count as one."""
+        axis = dims.axis(axis, x.ndim)
+        rows = x.reshape([*x.shape[:axis], dims.product(x.shape[axis:])])
+        return function(rows, axis=axis).reshape(x.shape)
+
+    return over_trailing_axes
+
+
+lower("Softmax", 1, 11, widen=False)(_flattening(softmax))
+lower("LogSoftmax", 1, 11)(_flattening(log_softmax))
+lower("Hardmax", 1, 11)(_flattening(hardmax))
+
+
+@lower("NegativeLogLikelihoodLoss", 12, 22)
+def negative_log_likelihood(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    *,
+    reduction: LossReduction,
+    ignore_index: int | None = None,
+) -> Tensor:
+    classes = x.shape[dims.axis(1, x.ndim)]
+    target = op.conform(target, sc.replaced(x.shape, 1), "the target").astype(np.int64)
+    ignored = op.constant(False) if ignore_index is None else op.equal(target, ignore_index)
+    labels = op.where(ignored, 0, target)
+    op.require((labels >= 0) & (labels < classes), "a target is not one of the classes")
+
+    loss = -op.compute(labels.shape, lambda *i: x[i[0], labels[i], *i[1:]])
+    weights = op.full(labels.shape, 1, x.dtype)
+    if weight is not None:
+        weights = op.take(op.conform(weight, [classes], "the weight"), labels, 0)
+        loss = loss * weights
+    loss = op.where(ignored, 0, loss)
+    if reduction == "mean":
+        return op.reduce_sum(loss) / op.reduce_sum(op.where(ignored, 0, weights))
+    return op.reduce_sum(loss) if reduction == "sum" else loss
+
+
+@lower("SoftmaxCrossEntropyLoss", 12, 13)
+def softmax_cross_entropy(
+    scores: Tensor,
+    labels: Tensor,
+    weights: Tensor | None,
+    *,
+    reduction: LossReduction,
+    ignore_index: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    log_prob = log_softmax(scores, axis=1)
+    loss = negative_log_likelihood(
+        log_prob, labels, weights, reduction=reduction, ignore_index=ignore_index
+    )
+    return loss, log_prob

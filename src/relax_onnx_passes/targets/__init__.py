@@ -1,0 +1,1 @@
+"""Fusion and kernels for each kind of device."""

@@ -1,0 +1,32 @@
+"""The tuned CPU path: fused, vectorized and threaded kernels, for dynamic dims too."""
+
+import tvm
+from tvm import relax, tirx
+
+from relax_onnx_passes.rewrite.sweep import Sweep
+from relax_onnx_passes.targets.cpu.fallback import parallelized
+from relax_onnx_passes.targets.cpu.fusion import fuse
+from relax_onnx_passes.targets.cpu.machine import Machine
+from relax_onnx_passes.targets.cpu.peepholes import peepholes
+from relax_onnx_passes.targets.cpu.translation import TRANSLATED
+
+
+@tvm.transform.module_pass(opt_level=0)
+class OptimizeForCPU:
+    """Turns plain Relax into kernels tiled for a CPU. Compile the result for the same target.
+
+    Args:
+        target: An LLVM target. By default the current one, or else this machine.
+    """
+
+    def __init__(self, target: tvm.target.Target | str | dict[str, object] | None = None) -> None:
+        self.target = target
+
+    def transform_module(self, mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        target = self.target or tvm.target.Target.current() or tvm.target.Target.from_device("cpu")
+        mod = Sweep(mod, peepholes).run()
+        mod = relax.transform.LegalizeOps(skip_ops=sorted(TRANSLATED))(mod)
+        mod = fuse(mod, Machine.of(tvm.target.Target(target)))
+        # A reshape that is left as it is becomes a view.
+        mod = relax.transform.LegalizeOps(skip_ops=["relax.reshape"])(mod)
+        return tirx.transform.Apply(parallelized)(relax.transform.DeadCodeElimination()(mod))

@@ -1,0 +1,59 @@
+"""Building the output of `OptimizeForCPU` quickly.
+
+Plain `tvm.compile` builds it too, but spends most of its time in passes for GPUs and in
+simplifying kernels that are simple already, and may move accumulators to the heap.
+"""
+
+import tvm
+from tvm import relax, s_tir, tirx
+
+from relax_onnx_passes.targets.cpu.kernel import SCHEDULED
+
+_TIR_PIPELINE = "relax_onnx_passes.cpu"
+
+
+def _flatten_unscheduled(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+    """Fused kernels are flat already, and TVM would put terms like `n // n` in their indices."""
+    others = tirx.transform.Filter(lambda kernel: SCHEDULED not in kernel.attrs)(mod.clone())
+    mod = mod.clone()
+    mod.update(tirx.transform.FlattenBuffer()(others))
+    return mod
+
+
+def _tir_pipeline() -> tuple[tvm.transform.Pass, object, object]:
+    _, finalize_host, finalize_device = tirx.get_tir_pipeline("s_tir")
+    passes = [
+        s_tir.transform.LowerInitBlock(),
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.LowerMatchBuffer(),
+        s_tir.transform.LowerOpaqueBlock(),
+        tvm.transform.module_pass(_flatten_unscheduled, opt_level=0),
+        tirx.transform.VectorizeLoop(),
+        s_tir.transform.RewriteUnsafeSelect(),
+        tirx.transform.AnnotateEntryFunc(),
+        tirx.transform.SplitHostDevice(),
+        tirx.transform.MakePackedAPI(),
+    ]
+    return tvm.transform.Sequential(passes), finalize_host, finalize_device
+
+
+tirx.register_tir_pipeline(_TIR_PIPELINE, _tir_pipeline)
+
+
+def compile_optimized(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.runtime.Executable:
+    transform = relax.transform
+    passes = [
+        transform.ToNonDataflow(),
+        transform.RemovePurityChecking(),
+        transform.CallTIRRewrite(),
+        transform.StaticPlanBlockMemory(),
+        transform.LowerAllocTensor(),
+        transform.KillAfterLastUse(),
+        transform.LowerRuntimeBuiltin(),
+        transform.ComputePrimValue(),
+        transform.VMShapeLower(),
+        transform.AttachGlobalSymbol(),
+    ]
+    pipeline = tvm.transform.Sequential(passes)
+    return tvm.compile(mod, target, relax_pipeline=pipeline, tir_pipeline=_TIR_PIPELINE)

@@ -1,0 +1,138 @@
+"""Replacing a function's operators by fused kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from relax_onnx_passes.dialect.ops import node_name, operator_name
+from relax_onnx_passes.emit.builder import Builder, Origin, current
+from relax_onnx_passes.targets.cpu.graph import Alias, Node, Order, Source, followed_axes
+from relax_onnx_passes.targets.cpu.kernel import Kernel, Storage
+from relax_onnx_passes.targets.cpu.machine import Machine
+from relax_onnx_passes.targets.cpu.planning import Plan, plan
+from relax_onnx_passes.targets.cpu.pointwise import copy
+from relax_onnx_passes.targets.cpu.translation import Translation
+
+
+def fuse(mod: tvm.IRModule, machine: Machine) -> tvm.IRModule:
+    module = relax.BlockBuilder(mod)
+    for name, function in mod.functions_items():
+        if isinstance(function, relax.Function):
+            with Builder(module, function.params).active() as builder:
+                result = _Fusion(mod, machine).rewrite(function.body)
+                fused = builder.function(function.params, result, function.is_pure, function.attrs)
+            module.update_func(name, fused)
+    return module.finalize()
+
+
+class _Fusion:
+    """Rewrites one sequence of bindings into the current builder."""
+
+    def __init__(self, mod: tvm.IRModule, machine: Machine) -> None:
+        self._mod, self._machine = mod, machine
+        self._translation = Translation(mod, machine)
+        self._plan = Plan()
+        self._storage: dict[Node, Storage] = {}
+        self._orders: dict[Node, Order] = {}
+        self._row_major: dict[Node, relax.Expr] = {}
+
+    def rewrite(self, body: relax.SeqExpr) -> relax.Expr:
+        builder, nodes = current(), self._translation.nodes
+        steps: list[Node | tuple[relax.Binding, bool]] = []
+        seen: set[Node] = set()
+        needed = set(relax.analysis.free_vars(body.body))
+        translated: dict[Node, relax.Var] = {}
+        for block in body.blocks:
+            for binding in block.bindings:
+                builder.origin = Origin(operator_name(binding.value), node_name(binding.var))
+                is_cast = isinstance(binding, relax.MatchCast)
+                node = None if is_cast else self._translation.translate(binding.var, binding.value)
+                if node is None:
+                    needed.update(relax.analysis.free_vars(binding.value))
+                    steps.append((binding, isinstance(block, relax.DataflowBlock)))
+                else:
+                    translated[node] = binding.var
+                    steps += _new_nodes(node, seen)
+
+        exported = {node: var for node, var in translated.items() if var in needed}
+        self._plan = plan([step for step in steps if isinstance(step, Node)], exported)
+        nodes.clear()
+        for step in steps:
+            if isinstance(step, Node):
+                builder.origin = step.origin
+                self._visit(step)
+                if step in exported:
+                    self._export(step, exported[step])
+            else:
+                self._keep(*step)
+        return body.body
+
+    def _keep(self, binding: relax.Binding, in_dataflow: bool) -> None:
+        if isinstance(choice := binding.value, relax.If):
+            branches = [self._branch(body) for body in (choice.true_branch, choice.false_branch)]
+            binding = relax.VarBinding(binding.var, relax.If(choice.cond, *branches))
+        current().keep(binding, in_dataflow)
+
+    def _branch(self, body: relax.SeqExpr) -> relax.SeqExpr:
+        with current().branch().active() as builder:
+            return builder.finish(_Fusion(self._mod, self._machine).rewrite(body))
+
+    def _visit(self, node: Node) -> None:
+        if isinstance(node, Source | Alias):
+            self._orders[node] = node.row_major
+            if node in self._plan.stored:
+                expr = node.expr if isinstance(node, Source) else self._in_row_major(node.source)
+                self._storage[node] = Storage(expr, node.row_major)
+            return
+        is_stored = node in self._plan.stored
+        anchor = self._plan.anchors.get(node, node)
+        wanted = self._plan.wanted_orders.get(node) if is_stored else None
+        self._orders[node] = anchor.order(self._orders.__getitem__, wanted)
+        if is_stored:
+            self._storage[node] = self._emit(node, anchor, self._orders[node])
+
+    def _emit(self, root: Node, anchor: Node, order: Order) -> Storage:
+        builder = current()
+        builder.origin = anchor.origin
+        kernel = Kernel(self._machine, self._storage, self._orders.__getitem__, order)
+        function, operands, ty = kernel.build(root, anchor)
+        callee = builder.module.add_func(function, type(anchor).__name__.lower())
+        return Storage(builder.emit(relax.op.call_tir(callee, operands, ty)), order)
+
+    def _in_row_major(self, node: Node) -> relax.Expr:
+        """A tensor, of any shape, whose memory holds `node`'s elements in row-major order."""
+        if node not in self._row_major:
+            storage = self._storage_behind(node)
+            if storage is None or storage.order != node.row_major:
+                copied = copy(node)
+                storage = self._emit(copied, copied, node.row_major)
+            self._row_major[node] = storage.expr
+        return self._row_major[node]
+
+    def _storage_behind(self, node: Node) -> Storage | None:
+        """The node's own storage, or that of the node that it merely transposes."""
+        if not (node.is_view and len(node.accesses) == 1 and node.accesses[0].permutes):
+            return self._storage.get(node)
+        access = node.accesses[0]
+        behind = self._storage_behind(access.node)
+        return behind and Storage(behind.expr, tuple(followed_axes(access, behind.order)))
+
+    def _export(self, node: Node, var: relax.Var) -> None:
+        """Bind the original variable, for a reader that is not a fused kernel."""
+        expr = self._in_row_major(node)
+        if not tvm_ffi.structural_equal(expr.ty, var.ty):
+            expr = current().emit(relax.op.reshape(expr, var.ty.shape))
+        current().keep(relax.VarBinding(var, expr))
+
+
+def _new_nodes(node: Node, seen: set[Node]) -> Iterator[Node]:
+    """`node` and whatever it reads that is not in `seen`, producers first."""
+    if node not in seen:
+        seen.add(node)
+        for access in node.accesses:
+            yield from _new_nodes(access.node, seen)
+        yield node

@@ -1,0 +1,47 @@
+"""Rewrites that are right, or worth it, on the CPU path only."""
+
+from tvm.relax.dpl import is_const, is_op, wildcard
+
+from relax_onnx_passes.dialect.ops import operator_name
+from relax_onnx_passes.emit import dims
+from relax_onnx_passes.rewrite.matching import Match
+from relax_onnx_passes.rewrite.rule import RuleSet
+from relax_onnx_passes.tensor import op
+from relax_onnx_passes.tensor.core import Tensor, respell
+
+peepholes = RuleSet()
+
+_x, _bound = wildcard(), is_const()
+_bounded = (is_op("relax.maximum") | is_op("relax.minimum"))(_x, _bound) | is_op("relax.nn.relu")(
+    _x
+)
+
+
+@peepholes.pattern(is_op("relax.where")(is_op("relax.isnan")(_x), _x, _bounded))
+def guard_by_operand_order(match: Match) -> Tensor | None:
+    """The CPU's own maximum and minimum keep a NaN in their second operand, at no cost."""
+    x, name = match[_x], operator_name(match.call(_bounded))
+    if not isinstance(x, Tensor):
+        return None
+    bound = 0 if name == "relax.nn.relu" else match[_bound]
+    return (op.minimum if name == "relax.minimum" else op.maximum)(bound, x)
+
+
+_rows, _weights, _bias = wildcard(), is_const(), is_const()
+_product = is_op("relax.matmul")(_rows, _weights)
+_linear = is_op("relax.add")(_product, _bias) | _product
+
+
+@peepholes.pattern(is_op("relax.reshape")(_linear, wildcard()))
+def unflatten_before_product(match: Match) -> Tensor | None:
+    """Exporters flatten the rows around a Gemm. Unflattened, what follows joins its epilogue."""
+    rows, weights, result = match[_rows], match[_weights], match.value_of(match.var)
+    bias = match.get(_bias)
+    if not (isinstance(rows, Tensor) and isinstance(result, Tensor) and result.ndim > 2):
+        return None
+    if (rows.ndim, weights.ndim) != (2, 2) or not dims.same(result.shape[-1], weights.shape[1]):
+        return None
+    if not match.is_private(_product, _linear) or (bias is not None and bias.ndim != 1):
+        return None
+    product = respell(rows, (*result.shape[:-1], rows.shape[1])) @ weights
+    return product if bias is None else product + bias

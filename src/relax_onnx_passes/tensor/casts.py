@@ -1,0 +1,90 @@
+"""Conversions between element types."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import DTypeLike
+from tvm import relax
+
+from relax_onnx_passes.dialect import dtypes
+from relax_onnx_passes.tensor import elementwise, narrow
+from relax_onnx_passes.tensor.core import Tensor, compact, constant, emit
+from relax_onnx_passes.tensor.narrow import bitcast
+from relax_onnx_passes.tir import scalar as sc
+
+_SYMBOLIC_TYPES = {np.dtype(name) for name in ("int32", "int64", "float32", "float64")}
+
+
+def cast(
+    x: Tensor, dtype: np.dtype, saturate: bool = True, round_mode: narrow.RoundMode = "up"
+) -> Tensor:
+    """`x` converted as ONNX's Cast does. The options concern the float8 types only."""
+    if x.dtype == dtype:
+        return x
+    if x.value is not None and (core := compact(x.value)).size < x.value.size:
+        converted = cast(constant(core), dtype, saturate, round_mode).value
+        assert converted is not None
+        return constant(np.broadcast_to(converted, x.shape))
+    if dtypes.is_narrow(x.dtype):
+        return cast(narrow.decode(x), dtype, saturate, round_mode)
+    if x.dtype == np.float16:
+        return cast(_convert(x, dtypes.FLOAT32), dtype, saturate, round_mode)
+    if dtype == bool:
+        return _is_nonzero(x)
+    if dtype == np.float16:
+        return _convert(_float32_for_rounding(x), dtype)
+    if dtypes.is_narrow(dtype) and dtypes.is_float(dtype):
+        return narrow.encode_float(_float32_for_rounding(x), dtype, saturate, round_mode)
+    if dtypes.is_narrow(dtype):
+        return narrow.encode_integer(x, dtype)
+    if x.known is not None and x.value is None and dtype in _SYMBOLIC_TYPES:
+        computed_in = dtype if dtypes.is_float(dtype) else dtypes.INT64
+        return constant([sc.cast(i, computed_in) for i in x.known.flat], dtype).reshape(x.shape)
+    if x.is_float and not dtypes.is_float(dtype):
+        return _truncate(x, dtype)
+    return _convert(x, dtype)
+
+
+def _convert(x: Tensor, dtype: DTypeLike) -> Tensor:
+    """The processor's own conversion."""
+    dtype = np.dtype(dtype)
+    if x.dtype == dtype:
+        return x
+    if x.value is not None:
+        return constant(x.value, dtype)
+    return emit(relax.op.astype(x.expr, dtype.name), x.shape, dtype)
+
+
+def _is_nonzero(x: Tensor) -> Tensor:
+    if x.is_float and x.known is None:  # by its bits, since TVM's `!=` is false for NaN
+        x = bitcast(x, f"uint{dtypes.bits(x.dtype)}") << 1
+    return ~elementwise.equal(x, 0)
+
+
+def _truncate(x: Tensor, dtype: np.dtype) -> Tensor:
+    """A float as an integer. Out of range, where LLVM's result is undefined, it is x86's."""
+    signed = np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64)
+    limit = 2.0 ** (dtypes.bits(signed) - 1)
+    result = _convert(_convert(elementwise.where(abs(x) < limit, x, -limit), signed), dtype)
+    if dtype != np.uint64:
+        return result
+    large = (x >= limit) & (x < 2 * limit)
+    return elementwise.where(large, _convert(elementwise.where(large, x, 0), dtype), result)
+
+
+def _float32_for_rounding(x: Tensor) -> Tensor:
+    """`x` as a float32 that rounds to any narrower float just as `x` itself would.
+
+    An inexact value goes to its neighbour with an odd last bit, which is never a tie later.
+    """
+    if np.can_cast(x.dtype, np.float32):
+        return _convert(x, np.float32)
+    if x.dtype in (np.int64, np.uint64):
+        inexact = (abs(_convert(x, np.float64)) >= 2.0**53) & ((x & 0x7FF) > 0)
+        x = elementwise.where(inexact, ((x >> 11) | 1) << 11, x)
+    x = _convert(x, np.float64)
+    nearest = _convert(x, np.float32)
+    size, rounded_size = abs(x), abs(_convert(nearest, np.float64))
+    grew, shrank = rounded_size > size, rounded_size < size
+    toward_zero = bitcast(nearest, np.uint32) - _convert(grew, np.uint32)
+    return bitcast(toward_zero | _convert(grew | shrank, np.uint32), np.float32)

@@ -1,0 +1,1 @@
+"""Scalar formulas and loops, from which rules and targets write their kernels."""

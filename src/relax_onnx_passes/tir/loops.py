@@ -1,0 +1,133 @@
+"""Statements of a TIR kernel, written as Python `with` blocks."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+
+from tvm import s_tir, tirx
+
+from relax_onnx_passes.tir import scalar as sc
+from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
+
+_STATEMENTS: ContextVar[list[tirx.Stmt]] = ContextVar("statements")
+
+
+class Buffer:
+    """An array that a kernel reads and writes by index. A rank-0 one has a `value`."""
+
+    def __init__(self, shape: Sequence[Dim], dtype: object, name: str = "buffer") -> None:
+        self.shape = tuple(shape)
+        self.dtype = str(dtype)
+        extents = [sc.as_expr(dim) for dim in shape]
+        self.var = tirx.decl_buffer(extents, self.dtype, name, layout=None)
+
+    def __getitem__(self, index: Scalar) -> Scalar:
+        return tirx.BufferLoad(self.var, _indices(index))
+
+    def __setitem__(self, index: Scalar, value: Scalar) -> None:
+        add(tirx.BufferStore(self.var, sc.cast(value, self.dtype), _indices(index)))
+
+    @property
+    def value(self) -> Scalar:
+        return self[()]
+
+    @value.setter
+    def value(self, value: Scalar) -> None:
+        self[()] = value
+
+
+def _indices(index: Scalar) -> list[Scalar]:
+    return [sc.cast(i, "int64") for i in (index if isinstance(index, tuple) else (index,))]
+
+
+def add(statement: tirx.Stmt) -> None:
+    _STATEMENTS.get().append(statement)
+
+
+@contextlib.contextmanager
+def collect() -> Iterator[list[tirx.Stmt]]:
+    """Gather the statements written inside the block."""
+    statements: list[tirx.Stmt] = []
+    token = _STATEMENTS.set(statements)
+    try:
+        yield statements
+    finally:
+        _STATEMENTS.reset(token)
+
+
+def sequence(statements: list[tirx.Stmt]) -> tirx.Stmt:
+    return tirx.stmt_seq(*statements) if statements else tirx.Evaluate(sc.as_expr(0))
+
+
+def root_block(statements: list[tirx.Stmt]) -> tirx.Stmt:
+    """The body of a kernel, in the form that Relax's analyses expect."""
+    block = s_tir.SBlock([], [], [], "root", sequence(statements))
+    return s_tir.SBlockRealize([], sc.as_expr(True), block)
+
+
+@contextlib.contextmanager
+def _nest(wrap: Callable[[tirx.Stmt], tirx.Stmt]) -> Iterator[None]:
+    with collect() as statements:
+        yield
+    add(wrap(sequence(statements)))
+
+
+@contextlib.contextmanager
+def loop(count: Dim, kind: tirx.ForKind = tirx.ForKind.SERIAL) -> Iterator[Dim]:
+    """`for i in range(count)`."""
+    i, start, extent = tirx.Var("i", "int64"), sc.as_expr(0), sc.cast(count, "int64")
+    with _nest(lambda body: tirx.For(i, start, extent, kind, body)):
+        yield i
+
+
+@contextlib.contextmanager
+def grid(shape: Sequence[Dim]) -> Iterator[Shape]:
+    """One loop for each dim; yields the index."""
+    with contextlib.ExitStack() as stack:
+        yield tuple(stack.enter_context(loop(dim)) for dim in shape)
+
+
+def repeat_while(condition: Scalar) -> contextlib.AbstractContextManager[None]:
+    return _nest(lambda body: tirx.While(condition, body))
+
+
+def when(condition: Scalar) -> contextlib.AbstractContextManager[None]:
+    return _nest(lambda body: tirx.IfThenElse(sc.as_expr(condition), body, None))
+
+
+def otherwise() -> contextlib.AbstractContextManager[None]:
+    """The `else` of the `when` block just before."""
+    first = _STATEMENTS.get().pop()
+    return _nest(lambda body: tirx.IfThenElse(first.condition, first.then_case, body))
+
+
+def let(value: Scalar) -> Scalar:
+    """Evaluate `value` here, once."""
+    if not sc.is_symbolic(value) or isinstance(value, tirx.Var | tirx.IntImm):
+        return value
+    # TVM's interval analysis takes whatever is bound for an integer, and can fail on the rest.
+    # These identities hide the value from it; plain `tvm.compile` would strip `sc.opaque`.
+    if (dtype := sc.dtype_of(value)) == "bool":
+        value = tirx.bitwise_not(tirx.bitwise_not(value))
+    elif dtype.startswith("float"):
+        value = tirx.reinterpret(dtype, tirx.reinterpret(dtype.replace("float", "int"), value))
+    var = tirx.Var("v", value.ty)
+    add(tirx.Bind(var, value))
+    return var
+
+
+def scratch(shape: Sequence[Dim], dtype: object) -> Buffer:
+    """Uninitialized memory that lives to the end of the enclosing block."""
+    buffer = Buffer(shape, dtype, "scratch")
+    add(tirx.AllocBuffer(buffer.var))
+    return buffer
+
+
+def variable(initial: Scalar, dtype: object = None) -> Buffer:
+    """A scalar to read and assign as `.value`."""
+    initial = sc.cast(initial, dtype) if dtype else sc.as_expr(initial)
+    buffer = scratch((), sc.dtype_of(initial))
+    buffer.value = initial
+    return buffer

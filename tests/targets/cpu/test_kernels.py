@@ -1,0 +1,153 @@
+"""The tiled kernels at sizes off their grids, for each vector unit, and what gets fused."""
+
+import re
+
+import numpy as np
+import onnx
+import pytest
+import tvm
+
+from relax_onnx import from_onnx
+from relax_onnx_passes import OnnxSemanticsPipeline, OptimizeForCPU
+from relax_onnx_passes.targets.cpu.compilation import compile_optimized
+from support import assert_same, build, check, ops, ort, parse, random, tuned
+
+X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
+AVX2 = {**X86, "mcpu": "haswell"}
+AVX512 = {**X86, "mcpu": "skylake-avx512"}
+NEON = {"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mattr": ["+neon"]}
+
+
+def with_weights(graph, **shapes):
+    model = parse(graph)
+    for seed, (name, shape) in enumerate(shapes.items()):
+        weights = random(*shape, seed=seed) / np.float32(np.sqrt(max(shape)))
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    return model
+
+
+def convolutional():
+    graph = """(float[N,3,H,W] x) => (float[] y) {
+        a = Conv <pads = [1,1,1,1], strides = [2,1]> (x, first, bias)
+        b = Relu(a)
+        c = Conv <group = 19, pads = [1,2,1,2], dilations = [1,2]> (b, depthwise)
+        d = Add(c, b)
+        e = MaxPool <kernel_shape = [2,2], pads = [1,1,0,0]> (d)
+        y = Conv(e, last) }"""
+    model = with_weights(
+        graph, first=(19, 3, 3, 3), bias=(19,), depthwise=(19, 1, 3, 3), last=(70, 19, 1, 1)
+    )
+    return model, [{"x": random(*shape)} for shape in [(1, 3, 1, 1), (2, 3, 9, 17), (0, 3, 4, 4)]]
+
+
+def attention():
+    graph = """(float[B,S,38] x, float[B,1,1,S] mask) => (float[] y)
+        <int64[4] heads = {0,0,2,19}, int64[3] merged = {0,0,38}, float scale = {0.25}> {
+        projected = MatMul(x, w)
+        split = Reshape(projected, heads)
+        q = Transpose <perm = [0,2,1,3]> (split)
+        k = Transpose <perm = [0,2,3,1]> (split)
+        scores = MatMul(q, k)
+        scaled = Mul(scores, scale)
+        masked = Add(scaled, mask)
+        weights = Softmax(masked)
+        mixed = MatMul(weights, q)
+        back = Transpose <perm = [0,2,1,3]> (mixed)
+        joined = Reshape(back, merged)
+        y = LayerNormalization(joined, gain) }"""
+    feeds = [
+        {"x": random(b, s, 38), "mask": random(b, 1, 1, s)} for b, s in [(1, 1), (2, 7), (1, 67)]
+    ]
+    feeds[1]["mask"][0, ..., :3] = -np.inf
+    feeds[1]["x"][1, 2, 5] = np.nan
+    return with_weights(graph, w=(38, 38), gain=(38,)), feeds
+
+
+def optimized(model, target=None):
+    return OptimizeForCPU(target)(OnnxSemanticsPipeline()(from_onnx(model)))
+
+
+@pytest.mark.parametrize("network", [convolutional, attention])
+@pytest.mark.parametrize("tiled_for", [AVX2, AVX512, NEON], ids=["avx2", "avx512", "neon"])
+def test_each_tiling_is_right_under_plain_compile(network, tiled_for):
+    """LLVM splits vectors that are wider than this machine's, so every tiling can run here."""
+    model, feed_sets = network()
+    mod = optimized(model, tiled_for)
+    tvm.relax.analysis.well_formed(mod)
+    executable = tvm.compile(mod, tvm.target.Target.from_device("cpu"))
+    main = tvm.relax.VirtualMachine(executable, tvm.cpu())["main"]
+    for feeds in feed_sets:
+        actual = main(*map(tvm.runtime.tensor, feeds.values())).numpy()
+        assert_same([actual], ort(model, feeds), atol=1e-4)
+
+
+@pytest.mark.parametrize("network", [convolutional, attention])
+def test_session(network):
+    model, feed_sets = network()
+    check(model, *feed_sets, paths=[tuned], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "target, instruction",
+    [(AVX2, r"vfmadd\w+ps.*ymm"), (AVX512, r"vfmadd\w+ps.*zmm"), (NEON, r"fmla\s+v\d+\.4s")],
+)
+def test_code_uses_the_targets_vectors(target, instruction):
+    executable = compile_optimized(optimized(attention()[0], target), tvm.target.Target(target))
+    assert re.search(instruction, executable.mod.imports[0].inspect_source("asm"))
+
+
+@pytest.mark.parametrize("depth, columns", [(1, 1), (3, 33), (7, 24), (300, 260)])
+def test_matmul_at_each_remainder_of_rows(depth, columns):
+    model = with_weights(
+        f"(float[M,{depth}] x) => (float[] y) {{ y = MatMul(x, w) }}", w=(depth, columns)
+    )
+    feed_sets = [{"x": random(rows, depth)} for rows in [*range(1, 15), 401]]
+    check(model, *feed_sets, paths=[tuned], atol=1e-4)
+
+
+def test_a_product_and_its_epilogue_are_one_kernel():
+    graph = """(float[M,8] x) => (float[] y)
+        { a = MatMul(x, w) b = Add(a, bias) c = Gelu(b) y = Relu(c) }"""
+    assert ops(optimized(with_weights(graph, w=(8, 40), bias=(40,)))).count("relax.call_tir") == 1
+
+
+def test_attention_stores_no_score_matrix():
+    main = optimized(attention()[0])["main"]
+    length = main.params[0].ty.shape[1]
+    types = [binding.var.ty for block in main.body.blocks for binding in block.bindings]
+    shapes = [list(ty.shape) for ty in types if isinstance(ty, tvm.relax.TensorType)]
+    assert max(sum(dim.same_as(length) for dim in shape) for shape in shapes) == 1
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Mul(t, zero)",
+        "y = Sub(t, t)",
+        "e = Equal(t, t) y = Cast <to = 1> (e)",
+        "l = Less(t, zero) n = Not(l) y = Cast <to = 1> (n)",
+    ],
+)
+def test_ieee_rules_survive_fusion(nodes):
+    model = parse(f"(float[N] x) => (float[N] y) <float zero = {{0}}> {{ t = Neg(x) {nodes} }}")
+    feeds = {"x": np.tile(np.float32([np.nan, np.inf, -0.0, 1]), 9)}
+    check(model, feeds)
+    main = tvm.relax.VirtualMachine(tvm.compile(optimized(model), "llvm"), tvm.cpu())["main"]
+    assert_same([main(tvm.runtime.tensor(feeds["x"])).numpy()], ort(model, feeds))
+
+
+def test_a_padded_window_loads_only_under_its_guard():
+    """TVM simplifies the clamps away, and an unguarded load before the image can fault."""
+    graph = """(float[N,1,9,9] x) => (float[] y)
+        { y = MaxPool <kernel_shape = [3,3], pads = [1,1,1,1]> (x) }"""
+    assert "if_then_else" in optimized(parse(graph)).script()
+
+
+def test_a_kernel_of_several_stages_still_runs_in_parallel():
+    builder, x = tvm.relax.BlockBuilder(), random(3, 9)
+    param = tvm.relax.Var("x", tvm.relax.TensorType(x.shape, "float32"))
+    with builder.function("main", [param]):
+        builder.emit_func_output(tvm.relax.op.nn.log_softmax(param))
+    mod = OptimizeForCPU()(builder.get())
+    assert "T.parallel" in mod.script()
+    assert_same(build(mod)(x), [x - np.log(np.exp(x).sum(-1, keepdims=True))])
