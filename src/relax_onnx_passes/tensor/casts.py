@@ -45,6 +45,11 @@ def cast(
     return _convert(x, dtype)
 
 
+def widened(x: Tensor) -> Tensor:
+    """float16 and bfloat16 as float32, and any other type as it is."""
+    return cast(x, dtypes.FLOAT32) if x.dtype in dtypes.HALVES else x
+
+
 def _convert(x: Tensor, dtype: DTypeLike) -> Tensor:
     """The processor's own conversion."""
     dtype = np.dtype(dtype)

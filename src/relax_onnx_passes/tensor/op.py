@@ -1,5 +1,6 @@
 """The vocabulary of rules: `op.where`, `op.reduce_sum`, `op.compute`, `op.require` and so on."""
 
+from relax_onnx_passes.tensor.casts import widened
 from relax_onnx_passes.tensor.core import constant
 from relax_onnx_passes.tensor.elementwise import (
     ceil,
@@ -124,4 +125,5 @@ __all__ = [
     "take",
     "trunc",
     "where",
+    "widened",
 ]

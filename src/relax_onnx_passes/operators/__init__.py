@@ -1,0 +1,1 @@
+"""Operators that stay whole, until a back end or their own formula says how to compute them."""
