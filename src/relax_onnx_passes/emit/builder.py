@@ -13,6 +13,7 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from relax_onnx_passes.dialect.ops import is_raw, operator_name, span_of
+from relax_onnx_passes.emit.checks import Check, kernel_for
 from relax_onnx_passes.emit.facts import MAX_DIM, Facts
 from relax_onnx_passes.tir import scalar as sc
 
@@ -50,7 +51,7 @@ class _Checkpoint:
     """The run-time checks that become possible where some symbolic dims are defined."""
 
     position: int
-    checks: list[tuple[sc.Scalar, str]] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
 
 
 class Builder:
@@ -148,10 +149,11 @@ class Builder:
         if (key := sc.key(condition)) in self._checked:
             return
         self._checked.add(key)
-        points = (self._definitions.get(symbol) for symbol in sc.free_symbols(condition))
+        check = Check(condition, f"{self.origin}: " + message)
+        points = (self._definitions.get(symbol) for symbol in check.symbols)
         latest = max(filter(None, points), key=lambda point: point.position, default=self._entry)
         assert isinstance(latest, _Checkpoint)
-        latest.checks.append((condition, f"{self.origin}: {message}"))
+        latest.checks.append(check)
         self.has_effects = True
         self.facts.assume(condition)
 
@@ -192,10 +194,7 @@ class Builder:
         return self.module.normalize(relax.Function(list(params), body, ty, is_pure, attrs))
 
     def _check_call(self, checkpoint: _Checkpoint) -> _Statement:
-        symbols = sc.free_symbols(*(condition for condition, _ in checkpoint.checks))
-        body = tirx.stmt_seq(*itertools.starmap(_assertion, checkpoint.checks))
-        kernel = tirx.PrimFunc(symbols, body, tvm.ir.TupleType([]))
-        kernel = sc.with_own_symbols(kernel, symbols).with_attr("tirx.is_host_func", True)
+        kernel, symbols = kernel_for(checkpoint.checks)
         call = self.module.normalize(relax.Call(self.module.add_func(kernel, "check"), symbols))
         return _Statement(relax.VarBinding(relax.Var("checked", call.ty), call), False)
 
@@ -208,16 +207,6 @@ def _trips_reshape_analysis(expr: relax.Expr) -> bool:
     if (shape := expr.ty.shape) is None or not sc.find(shape.values, (tirx.Add, tirx.Sub)):
         return False
     return sum(isinstance(x.ty, relax.TensorType) and x.ty.ndim != 0 for x in expr.args) <= 1
-
-
-def _assertion(condition: sc.Scalar, message: str) -> tirx.Stmt:
-    condition = sc.as_expr(condition)
-    # AssertStmt's Python signature names its first two arguments the other way round.
-    fail = tirx.AssertStmt(condition, tvm.ir.StringImm("OnnxError"), [tvm.ir.StringImm(message)])
-    # Without the throw TVM takes the kernel for pure, and removes its call as dead code.
-    return tirx.IfThenElse(
-        tirx.Not(condition), tirx.stmt_seq(fail, tirx.tvm_throw_last_error()), None
-    )
 
 
 def substitute(expr: relax.Expr, replacements: dict[relax.Var, relax.Expr]) -> relax.Expr:
