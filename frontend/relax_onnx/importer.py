@@ -19,6 +19,8 @@ from relax_onnx_passes.dialect.signature import Port, Signature, ValueType
 ShapeDict = Mapping[str, Sequence[int | str | tirx.Var | None]]
 
 _MAX_OPERAND_ELEMENTS = 64  # of an initializer that may be a shape, an axis or a scale
+# Tools add nodes of these domains without importing them, which ONNX Runtime allows.
+_IMPLIED_OPSETS = {"com.microsoft": 1, "ai.onnx.ml": onnx.defs.onnx_ml_opset_version()}
 _NON_DIFFERENTIABLE = onnx.defs.OpSchema.DifferentiationCategory.NonDifferentiable
 
 
@@ -92,6 +94,7 @@ def _opsets(model: onnx.ModelProto, override: int | None) -> list[onnx.OperatorS
     newest = onnx.defs.onnx_opset_version()
     if not 1 <= versions.get("", 1) <= newest:
         raise OnnxError(f"the model needs opset {versions['']}; opsets 1 to {newest} are known")
+    versions = _IMPLIED_OPSETS | versions
     return [onnx.helper.make_opsetid(domain, version) for domain, version in versions.items()]
 
 

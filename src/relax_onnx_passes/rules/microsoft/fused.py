@@ -3,6 +3,8 @@
 ONNX has no schemas for them, so each signature holds the defaults.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,15 @@ import numpy as np
 from relax_onnx_passes.dialect import dtypes
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.rewrite.sweep import node
-from relax_onnx_passes.rules.sets import lower, upgrade
+from relax_onnx_passes.rules.experimental import EVERY_OPSET
+from relax_onnx_passes.rules.sets import lower
 from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor
-from relax_onnx_passes.tensor.values import Value
 
-_EVERY_OPSET = (1, 1 << 16)  # without a schema, a node's version is its model's opset
+_ACTIVATIONS = (
+    *("Celu", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "ParametricSoftplus", "Relu"),
+    *("ScaledTanh", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh", "ThresholdedRelu"),
+)
 
 
 @lower("com.microsoft.Gelu", 1, 1)
@@ -38,6 +43,7 @@ def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
     return x * node("Sigmoid", 13, x * alpha)
 
 
+@lower("com.microsoft.TransposeMatMul", 1, 1)
 @lower("com.microsoft.FusedMatMul", 1, 1)
 def fused_matmul(
     a: Tensor,
@@ -58,18 +64,70 @@ def fused_matmul(
     return y if alpha == 1 else y * alpha
 
 
-@upgrade("LayerNormalization", 1, 16)
+@lower("com.microsoft.FusedConv", 1, 1)
+def fused_conv(
+    x: Tensor,
+    w: Tensor,
+    b: Tensor | None,
+    z: Tensor | None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    **attributes: Any,
+) -> Tensor:
+    y = node("Conv", 22, x, w, b, **attributes)
+    if z is not None:
+        y += op.conform(z, y.shape, "Z")
+    if activation == "Clip":
+        op.require(len(activation_params) == 2, "Clip takes two activation_params")
+        return node("Clip", 13, y, *(op.constant(limit, y.dtype) for limit in activation_params))
+    if activation == "HardSwish":  # its parameters are fixed
+        activation_params = ()
+    return _activated(y, activation, **dict(zip(("alpha", "beta"), activation_params)))
+
+
+@lower("com.microsoft.FusedGemm", 1, 1)
+def fused_gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    **attributes: Any,
+) -> Tensor:
+    y = node("Gemm", 13, a, b, c, **attributes)
+    parameters = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    return _activated(y, activation, **parameters)
+
+
+def _activated(x: Tensor, name: str, **parameters: Any) -> Tensor:
+    if not name:
+        return x
+    op.require(name in _ACTIVATIONS, f"the activation {name!r} is not supported")
+    return node(name, 22, x, **parameters)
+
+
+@lower("LayerNormalization", 1, 16, widen=False)
 def early_layer_normalization(
-    x: Value, scale: Value, bias: Value | None, *, outputs: int, **attributes: Any
+    x: Tensor, scale: Tensor, bias: Tensor | None, *, outputs: int, **attributes: Any
 ) -> Any:
-    return node("LayerNormalization", 17, x, scale, bias, outputs=outputs, **attributes)
+    """Before ONNX defined it, the result had the type of `scale`, which could differ from x's."""
+    if x.dtype == scale.dtype:
+        return node("LayerNormalization", 17, x, scale, bias, outputs=outputs, **attributes)
+    wide = np.result_type(op.widened(x).dtype, op.widened(scale).dtype)
+    operands = (None if t is None else t.astype(wide) for t in (x, scale, bias))
+    y, mean, inverse = node("LayerNormalization", 17, *operands, outputs=3, **attributes)
+    return y.astype(scale.dtype), mean, inverse
 
 
-@lower("SimplifiedLayerNormalization", *_EVERY_OPSET, widen=False)
+@lower("SimplifiedLayerNormalization", *EVERY_OPSET, widen=False)
 def simplified_layer_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Tensor, Tensor]:
-    wide = _widened(x)
+    wide = op.widened(x)
     axes = range(dims.axis(axis, x.ndim), x.ndim)
     inverse = 1 / op.sqrt(op.reduce_mean(wide * wide, axes, keepdims=True) + epsilon)
     y = wide * inverse * op.broadcastable(scale.astype(wide.dtype), x.shape)
@@ -87,9 +145,9 @@ def skip_layer_normalization(
     epsilon: float = 1e-12,
 ) -> tuple[Tensor, ...]:
     total = _skip_sum(x, skip, bias)
-    shift = None if beta is None else _widened(beta)
+    shift = None if beta is None else op.widened(beta)
     y, mean, inverse = node(
-        "LayerNormalization", 17, total, _widened(gamma), shift, epsilon=epsilon, outputs=3
+        "LayerNormalization", 17, total, op.widened(gamma), shift, epsilon=epsilon, outputs=3
     )
     return y.astype(x.dtype), mean, inverse, total.astype(x.dtype)
 
@@ -118,23 +176,39 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> tuple[Tensor, ...]:
+    rows = embedding_rows(word_ids, segment_ids, words, positions, segments, position_ids)
+    total = functools.reduce(Tensor.__add__, rows)
+    y = node("LayerNormalization", 17, total, gamma, beta, epsilon=epsilon)
+    return y, mask_lengths(mask, word_ids), total
+
+
+def embedding_rows(
+    word_ids: Tensor,
+    segment_ids: Tensor | None,
+    words: Tensor,
+    positions: Tensor,
+    segments: Tensor | None,
+    position_ids: Tensor | None = None,
+) -> list[Tensor]:
+    """Each token's row of the word, position and, if there is one, segment table."""
     op.require(word_ids.ndim == 2, f"input_ids is {word_ids}, but must have rank 2")
     op.require((segment_ids is None) == (segments is None), "segments need both ids and a table")
-    batch, length = word_ids.shape
-    total = _rows(words, word_ids)
+    rows, length = [_rows(words, word_ids)], word_ids.shape[1]
     if position_ids is None:
         op.require(length <= positions.shape[0], "the sequence is longer than position_embedding")
-        total += op.narrow(positions, 0, 0, length)
+        rows.append(op.narrow(positions, 0, 0, length))
     else:
-        total += _rows(positions, op.broadcast_to(position_ids, word_ids.shape))
+        rows.append(_rows(positions, op.broadcast_to(position_ids, word_ids.shape)))
     if segment_ids is not None and segments is not None:
-        total += _rows(segments, op.conform(segment_ids, word_ids.shape, "segment_ids"))
+        rows.append(_rows(segments, op.conform(segment_ids, word_ids.shape, "segment_ids")))
+    return rows
+
+
+def mask_lengths(mask: Tensor | None, word_ids: Tensor) -> Tensor:
     if mask is None:
-        lengths = op.full([batch], 0, np.int32)
-    else:
-        present = op.equal(op.conform(mask, word_ids.shape, "the mask"), 1)
-        lengths = op.reduce_sum(present.astype(np.int32), 1)
-    return node("LayerNormalization", 17, total, gamma, beta, epsilon=epsilon), lengths, total
+        return op.full(word_ids.shape[:1], 0, np.int32)
+    present = op.equal(op.conform(mask, word_ids.shape, "the mask"), 1)
+    return op.reduce_sum(present.astype(np.int32), 1)
 
 
 def plus_bias(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -147,10 +221,5 @@ def _rows(table: Tensor, ids: Tensor) -> Tensor:
 
 
 def _skip_sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
-    total = _widened(x) + op.broadcastable(_widened(skip), x.shape)
-    return plus_bias(total, None if bias is None else _widened(bias))
-
-
-def _widened(x: Tensor) -> Tensor:
-    """Statistics stay float32, so these rules round their own results."""
-    return x.astype(np.float32) if x.dtype in dtypes.HALVES else x
+    total = op.widened(x) + op.broadcastable(op.widened(skip), x.shape)
+    return plus_bias(total, None if bias is None else op.widened(bias))

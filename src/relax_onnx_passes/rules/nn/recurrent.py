@@ -19,6 +19,8 @@ from relax_onnx_passes.tir.scalar import Dim
 Activation = Callable[[Tensor], Tensor]
 Cell = Callable[..., Sequence[Tensor]]  # from a step's projected input and the state to the next
 
+LSTM_GATES = (4, ["Sigmoid", "Tanh", "Tanh"])  # their number, and the default activations
+
 _BACKWARD = {
     "forward": [False],
     "foward": [False],  # the default in GRU's first version
@@ -61,7 +63,7 @@ class _Direction:
     activations: list[Activation]
 
 
-class _Layer:
+class Layer:
     """The operands and attributes that the three operators share."""
 
     def __init__(
@@ -111,6 +113,10 @@ class _Layer:
         op.require((lengths >= 0) & (lengths <= steps), "a sequence length is out of range")
         return op.expand_dims(lengths, 1)
 
+    def product(self, x: Tensor, weights: Tensor, name: str, d: int) -> Tensor:
+        """`x` times direction `d` of the transposed operand `name`, which is "W" or "R"."""
+        return x @ weights
+
     def clipped(self, x: Tensor) -> Tensor:
         return x if self._clip is None else op.minimum(op.maximum(x, -self._clip), self._clip)
 
@@ -126,7 +132,8 @@ class _Layer:
         results = []
         for d, backward in enumerate(self._backward):
             bias, cell = cell_of(self._direction(d))
-            projected = self._x @ control.row(self._w, d).transpose(1, 0) + bias
+            weights = control.row(self._w, d).transpose(1, 0)
+            projected = self.product(self._x, weights, "W", d) + bias
             results.append(
                 self._sweep(cell, projected, [control.row(s, d) for s in states], backward)
             )
@@ -191,7 +198,7 @@ def rnn(
     initial_h: Tensor | None,
     **attributes: Any,
 ) -> list[Tensor]:
-    layer = _Layer(1, ["Tanh"], x, w, r, b, sequence_lens, **attributes)
+    layer = Layer(1, ["Tanh"], x, w, r, b, sequence_lens, **attributes)
 
     def cell_of(d: _Direction) -> tuple[Tensor, Cell]:
         (f,) = d.activations
@@ -215,7 +222,7 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> list[Tensor]:
-    layer = _Layer(3, ["Sigmoid", "Tanh"], x, w, r, b, sequence_lens, **attributes)
+    layer = Layer(3, ["Sigmoid", "Tanh"], x, w, r, b, sequence_lens, **attributes)
 
     def cell_of(d: _Direction) -> tuple[Tensor, Cell]:
         f, g = d.activations
@@ -251,8 +258,18 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> list[Tensor]:
+    layer = Layer(*LSTM_GATES, x, w, r, b, sequence_lens, **attributes)
+    return run_lstm(layer, initial_h, initial_c, p, input_forget)
+
+
+def run_lstm(
+    layer: Layer,
+    initial_h: Tensor | None,
+    initial_c: Tensor | None,
+    p: Tensor | None,
+    input_forget: int,
+) -> list[Tensor]:
     """`clip` bounds the inputs of the four gates, and not the cell state."""
-    layer = _Layer(4, ["Sigmoid", "Tanh", "Tanh"], x, w, r, b, sequence_lens, **attributes)
     p = None if p is None else op.conform(p, [layer.directions, 3 * layer.hidden], "P")
 
     def cell_of(d: _Direction) -> tuple[Tensor, Cell]:
@@ -263,7 +280,8 @@ def lstm(
             return f(layer.clipped(total if peephole is None else total + peephole * c))
 
         def cell(projected: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-            x_i, x_o, x_f, x_c = layer.parts(projected + h @ d.recurrence, 4)
+            recurrent = layer.product(h, d.recurrence, "R", d.index)
+            x_i, x_o, x_f, x_c = layer.parts(projected + recurrent, 4)
             admit = gate(x_i, p_i, c)
             retain = 1 - admit if input_forget else gate(x_f, p_f, c)
             c = retain * c + admit * g(layer.clipped(x_c))
