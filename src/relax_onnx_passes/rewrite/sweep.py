@@ -29,7 +29,7 @@ from relax_onnx_passes.dialect.signature import Signature
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.emit.builder import Builder, Origin, current, rebind, substitute
 from relax_onnx_passes.errors import OnnxError
-from relax_onnx_passes.flow import boundary, control
+from relax_onnx_passes.flow import boundary, variants
 from relax_onnx_passes.rewrite import invocation
 from relax_onnx_passes.rewrite.matching import Dataflow, Match, depth_of
 from relax_onnx_passes.rewrite.rule import Rule
@@ -249,10 +249,17 @@ class Sweep:
         inputs: list[Value | None],
         subgraphs: dict[str, Subgraph],
     ) -> tuple[Value, ...] | None:
-        if forked := control.for_either_rank(
-            inputs, lambda ranked: self._rewrite(raw, call, ranked, subgraphs) or ()
-        ):
-            return tuple(forked)
+        return variants.lower_each(
+            raw.op, inputs, lambda ranked: self._rewrite_ranked(raw, call, ranked, subgraphs)
+        )
+
+    def _rewrite_ranked(
+        self,
+        raw: RawCall,
+        call: relax.Call,
+        inputs: list[Value | None],
+        subgraphs: dict[str, Subgraph],
+    ) -> tuple[Value, ...] | None:
         settled = not any(isinstance(x, Unsettled) for x in inputs)
         for rule in self._rules.get(PREFIX + raw.op, ()):
             usable = raw.version in rule.versions and (settled or not rule.needs_shapes)
