@@ -12,9 +12,10 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from relax_onnx_passes.dialect.ops import is_raw, operator_name, span_of
+from relax_onnx_passes.dialect.ops import is_raw, span_of
 from relax_onnx_passes.emit.checks import Check, kernel_for
 from relax_onnx_passes.emit.facts import MAX_DIM, Facts
+from relax_onnx_passes.tir import faults
 from relax_onnx_passes.tir import scalar as sc
 
 _CURRENT: ContextVar[Builder] = ContextVar("builder")
@@ -92,7 +93,7 @@ class Builder:
     def emit(self, expr: relax.Expr) -> relax.Var:
         """Bind a pure expression whose operands are all variables or constants."""
         expr = self.module.normalize(expr)
-        kind = relax.Var if _trips_reshape_analysis(expr) else relax.DataflowVar
+        kind = relax.Var if faults.trips_reshape_analysis(expr, self.module) else relax.DataflowVar
         var = kind(self.origin.hint, expr.ty, self.origin.span)
         self.keep(relax.VarBinding(var, expr))
         return var
@@ -197,16 +198,6 @@ class Builder:
         kernel, symbols = kernel_for(checkpoint.checks)
         call = self.module.normalize(relax.Call(self.module.add_func(kernel, "check"), symbols))
         return _Statement(relax.VarBinding(relax.Var("checked", call.ty), call), False)
-
-
-def _trips_reshape_analysis(expr: relax.Expr) -> bool:
-    """TVM asks of each copy that a dataflow variable holds whether it could be a view, and can
-    abort on a shape such as `[4, 2, n + 3]`. Any call on one array may simplify to a copy."""
-    if not operator_name(expr).startswith("relax.") or not isinstance(expr.ty, relax.TensorType):
-        return False
-    if (shape := expr.ty.shape) is None or not sc.find(shape.values, (tirx.Add, tirx.Sub)):
-        return False
-    return sum(isinstance(x.ty, relax.TensorType) and x.ty.ndim != 0 for x in expr.args) <= 1
 
 
 def substitute(expr: relax.Expr, replacements: dict[relax.Var, relax.Expr]) -> relax.Expr:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import tvm
 from tvm import tirx
 
+from relax_onnx_passes.tir import faults
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Scalar
 
@@ -23,7 +24,7 @@ def kernel_for(checks: Sequence[Check]) -> tuple[tirx.PrimFunc, list[tirx.Var]]:
     """The function that makes `checks` in order, and the dims to call it with."""
     symbols = list(dict.fromkeys(symbol for check in checks for symbol in check.symbols))
     kernel = tirx.PrimFunc(symbols, tirx.stmt_seq(*map(_assertion, checks)), tvm.ir.TupleType([]))
-    return sc.with_own_symbols(kernel, symbols).with_attr("tirx.is_host_func", True), symbols
+    return faults.on_host(sc.with_own_symbols(kernel, symbols)), symbols
 
 
 def _assertion(check: Check) -> tirx.Stmt:

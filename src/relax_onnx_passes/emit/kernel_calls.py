@@ -8,11 +8,11 @@ from tvm import relax, te, tirx
 from relax_onnx_passes.dialect import dtypes
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.emit.builder import current
+from relax_onnx_passes.emit.procedures import OPAQUE as OPAQUE
+from relax_onnx_passes.emit.procedures import serial_kernel as serial_kernel
 from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Scalar, Shape
-
-OPAQUE = 8  # TVM's op_pattern for a kernel that fuses with nothing
 
 
 def formula_kernel(
@@ -21,11 +21,6 @@ def formula_kernel(
     """The kernel that stores `element` at each index of `axes`."""
     output = te._ffi_api.ComputeOp("y", "", None, axes, [element]).output(0)
     return te.create_prim_func([*inputs, output], "int64").without_attr("global_symbol")
-
-
-def serial_kernel(buffers: Sequence[loops.Buffer], statements: list[tirx.Stmt]) -> tirx.PrimFunc:
-    kernel = tirx.PrimFunc([buffer.var for buffer in buffers], loops.root_block(statements))
-    return kernel.with_attr({"op_pattern": OPAQUE, "tirx.noalias": True, "s_tir": True})
 
 
 def spatial_axes(shape: Shape) -> list[tirx.IterVar]:
@@ -47,14 +42,17 @@ def with_symbol_params(kernel: tirx.PrimFunc, inputs: int) -> tuple[tirx.PrimFun
 def call(
     kernel: tirx.PrimFunc, inputs: Sequence[relax.Expr], outputs: Sequence[tuple[Shape, np.dtype]]
 ) -> list[relax.Var]:
+    """One variable for each of `outputs`. Any parameters after those are workspaces."""
     builder = current()
+    spare = [param.ty for param in kernel.params[len(inputs) + len(outputs) :]]
     for shape, _ in outputs:
         dims.require_addressable(shape)
     kernel, symbols = with_symbol_params(kernel, len(inputs))
     callee = builder.module.add_func(kernel, builder.origin.hint)
     types = [relax.TensorType(list(shape), dtypes.carrier(dtype)) for shape, dtype in outputs]
+    types += [relax.TensorType(list(ty.shape), ty.dtype) for ty in spare]
     result = builder.emit(relax.op.call_tir(callee, [*inputs, *symbols], types))
-    if len(outputs) == 1:
+    if len(types) == 1:
         return [result]
     return [builder.emit(relax.TupleGetItem(result, position)) for position in range(len(outputs))]
 

@@ -9,7 +9,7 @@ from tvm import relax, tirx
 
 from relax_onnx_passes.dialect import dtypes
 from relax_onnx_passes.emit.builder import current
-from relax_onnx_passes.emit.kernel_calls import OPAQUE
+from relax_onnx_passes.emit.procedures import serial_kernel
 from relax_onnx_passes.tensor import kernels
 from relax_onnx_passes.tensor.core import Tensor
 from relax_onnx_passes.tir import loops
@@ -58,5 +58,4 @@ def _step_kernel() -> tirx.PrimFunc:
     counter = loops.Buffer([1], "uint64", "counter")
     with loops.collect() as statements:
         counter[0] = counter[0] + sc.as_expr(1, "uint64")
-    kernel = tirx.PrimFunc([counter.var], loops.root_block(statements))
-    return kernel.with_attr({"op_pattern": OPAQUE, "s_tir": True})
+    return serial_kernel([counter], statements)

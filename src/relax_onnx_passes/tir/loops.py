@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 
 from tvm import s_tir, tirx
 
+from relax_onnx_passes.tir import faults
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
 
@@ -89,6 +91,17 @@ def grid(shape: Sequence[Dim]) -> Iterator[Shape]:
         yield tuple(stack.enter_context(loop(dim)) for dim in shape)
 
 
+@contextlib.contextmanager
+def parallel(shape: Sequence[Dim]) -> Iterator[Shape]:
+    """A `grid` whose iterations write no element that another one reads or writes.
+
+    If it is the whole of a procedure, they run on all threads.
+    """
+    with loop(math.prod(shape), tirx.ForKind.PARALLEL) as position:
+        sizes = tuple(sc.maximum(dim, 1) for dim in shape)
+        yield tuple(map(let, sc.unflatten_index(position, sizes)))
+
+
 def repeat_while(condition: Scalar) -> contextlib.AbstractContextManager[None]:
     return _nest(lambda body: tirx.While(condition, body))
 
@@ -107,14 +120,8 @@ def let(value: Scalar) -> Scalar:
     """Evaluate `value` here, once."""
     if not sc.is_symbolic(value) or isinstance(value, tirx.Var | tirx.IntImm):
         return value
-    # TVM's interval analysis takes whatever is bound for an integer, and can fail on the rest.
-    # These identities hide the value from it; plain `tvm.compile` would strip `sc.opaque`.
-    if (dtype := sc.dtype_of(value)) == "bool":
-        value = tirx.bitwise_not(tirx.bitwise_not(value))
-    elif dtype.startswith("float"):
-        value = tirx.reinterpret(dtype, tirx.reinterpret(dtype.replace("float", "int"), value))
     var = tirx.Var("v", value.ty)
-    add(tirx.Bind(var, value))
+    add(tirx.Bind(var, faults.bindable(value)))
     return var
 
 

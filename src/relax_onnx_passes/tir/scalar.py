@@ -13,6 +13,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from relax_onnx_passes.tir.faults import opaque as opaque
+
 Scalar = Any  # a Python number, or a TVM expression of a primitive type
 Dim = Any  # a Scalar that is an int64
 Shape = tuple[Dim, ...]
@@ -48,18 +50,6 @@ def cast(value: Scalar, dtype: object) -> tvm.ir.Expr:
     if not is_symbolic(value):
         return as_expr(value, dtype)
     return value if dtype_of(value) == str(dtype) else tirx.Cast(str(dtype), value)
-
-
-def opaque(value: tvm.ir.Expr) -> tvm.ir.Expr:
-    """`value`, hidden from TVM's simplifier and interval analysis. It costs nothing."""
-    dtype = dtype_of(value)
-    if dtype == "bool":  # interval analysis skips a condition, and only LLVM knows the hint's value
-        true = as_expr(True)
-        hint = tirx.call_llvm_pure_intrin(dtype, "llvm.expect", true, true)
-        return tirx.Select(value, hint, as_expr(False))
-    # TVM's vectorizer drops a reinterpretation as the same type.
-    twin = dtype[1:] if dtype[0] == "u" else "u" + dtype.replace("float", "int")
-    return tirx.reinterpret(dtype, tirx.reinterpret(twin, value))
 
 
 def select(condition: Scalar, yes: Scalar, no: Scalar) -> Scalar:
