@@ -10,6 +10,9 @@ from relax_onnx_passes.passes import (
     SelectResizeRank,
     UpgradeOpsets,
 )
+from relax_onnx_passes.rewrite.matching import Match
+from relax_onnx_passes.rewrite.nodes import node
+from relax_onnx_passes.rewrite.patterns import is_onnx
 from relax_onnx_passes.rewrite.rule import Rule, rule
 from relax_onnx_passes.targets.cpu import OptimizeForCPU
 from relax_onnx_passes.tensor import op
@@ -19,6 +22,7 @@ __all__ = [
     "BroadcastExpand",
     "DecomposeLpPool",
     "LowerOnnxOps",
+    "Match",
     "OnnxError",
     "OnnxSemanticsPipeline",
     "OptimizeForCPU",
@@ -27,6 +31,8 @@ __all__ = [
     "SelectResizeRank",
     "Tensor",
     "UpgradeOpsets",
+    "is_onnx",
+    "node",
     "op",
     "rule",
 ]

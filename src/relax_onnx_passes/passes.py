@@ -5,19 +5,18 @@ from collections.abc import Iterable, Sequence
 import tvm
 from tvm import relax
 
-from relax_onnx_passes.dialect.ops import RawCall, is_raw
+from relax_onnx_passes.dialect.ops import RawCall
 from relax_onnx_passes.errors import OnnxError
 from relax_onnx_passes.rewrite.rule import Rule
 from relax_onnx_passes.rewrite.sweep import Sweep, is_subgraph
-from relax_onnx_passes.rules.sets import decompose, guard_nan, lower, upgrade
+from relax_onnx_passes.rules.sets import decompose, guard_nan, lower, recognize, upgrade
 
 
 def _apply(
     mod: tvm.IRModule, rules: Iterable[Rule], replaced_by: Sequence[Rule] = ()
 ) -> tvm.IRModule:
-    """Apply `rules`, but not to the operators that a user's own rules take over."""
-    taken = {root for rule in replaced_by for root in rule.roots()}
-    return Sweep(mod, [rule for rule in rules if taken.isdisjoint(rule.roots())]).run()
+    """Apply `rules`, but not to the nodes that a user's own rules may take over."""
+    return Sweep(mod, rules, spare=replaced_by).run()
 
 
 @tvm.transform.module_pass(opt_level=0)
@@ -78,7 +77,7 @@ class LowerOnnxOps:
         kept = [name for name, function in mod.functions_items() if not is_subgraph(function)]
         for name in set(lowered.get_global_vars()) - _reachable(lowered, kept):
             del lowered[name]
-        return lowered
+        return _apply(lowered, [rule for rule in self.rules if not rule.is_raw])
 
 
 def _reachable(mod: tvm.IRModule, roots: list[tvm.ir.GlobalVar]) -> set[tvm.ir.GlobalVar]:
@@ -93,21 +92,15 @@ def _reachable(mod: tvm.IRModule, roots: list[tvm.ir.GlobalVar]) -> set[tvm.ir.G
 
 def _lowering(mod: tvm.IRModule, rules: Sequence[Rule]) -> Sweep:
     # Function bodies have opsets of their own, so they need the raw to raw rules too.
-    return Sweep(mod, [*rules, *upgrade, *decompose, *lower], lower_all=True)
+    own = [rule for rule in rules if rule.is_raw]
+    return Sweep(mod, [*recognize, *upgrade, *decompose, *lower], lower_all=True, own=own)
 
 
 def unsupported_nodes(mod: tvm.IRModule, rules: Sequence[Rule] = ()) -> list[RawCall]:
     """The raw calls for whose operator and version there is neither a rule nor a function body."""
     sweep = _lowering(mod, rules)
-    calls = (
-        RawCall.from_call(binding.value)
-        for _, function in mod.functions_items()
-        if isinstance(function, relax.Function)
-        for block in function.body.blocks
-        for binding in block.bindings
-        if is_raw(binding.value)
-    )
-    return [raw for raw in calls if not sweep.covers(raw)]
+    functions = (f for _, f in mod.functions_items() if isinstance(f, relax.Function))
+    return [raw for function in functions for raw in sweep.uncovered(function)]
 
 
 @tvm.transform.module_pass(opt_level=0)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,45 +12,115 @@ from typing import Any, TypeVar
 
 from tvm.relax import dpl
 
-from relax_onnx_passes.dialect.ops import PREFIX, raw_op
+from relax_onnx_passes.dialect.ops import PREFIX
+from relax_onnx_passes.errors import OnnxError
+from relax_onnx_passes.rewrite import patterns
+from relax_onnx_passes.rewrite.patterns import is_onnx
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """Rewrites the calls that match `pattern`, unless `function` returns None.
+    """Replaces what matches `pattern` by the result of `function`, unless that is None.
 
-    For a raw call, `function` takes the node's inputs by position and its attributes by keyword.
-    For any other pattern it takes a `Match`.
+    The pattern is over raw calls or over Relax calls, and `function` takes a `Match`. For a
+    pattern of one raw call it may take the node's inputs and attributes instead, as with `rule`.
+
+    Raises `OnnxError` for a pattern that could never be applied.
     """
 
     pattern: dpl.DFPattern
     function: Callable[..., Any]
-    versions: range = range(sys.maxsize)
+    versions: range = range(sys.maxsize)  # of the raw call at the root
     needs_shapes: bool = True  # else the rule is raw to raw, and may see unsettled values
-    widen: bool = True  # compute float16 and bfloat16 in float32, and round the results once
+    widen: bool = True  # give inputs of float16 and bfloat16 as float32, and round the results once
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pattern, dpl.DFPattern):
+            kind = type(self.pattern).__name__
+            raise OnnxError(f"a rule needs a `dpl.DFPattern` that ends in one call, not a {kind}")
+        if not self.roots():
+            raise OnnxError(
+                "a rule's pattern must end in a call of a named operator, such as `is_op(name)(x)`"
+            )
+        names = filter(None, map(patterns.named_operator, patterns.parts(self.pattern)))
+        if strangers := [name for name in names if name.startswith(PREFIX) != self.is_raw]:
+            raise OnnxError(
+                f"a rule's pattern mixes {self.roots()[0]} with {strangers[0]}, but raw calls are "
+                "matched before lowering, and Relax calls after it"
+            )
+        if self.takes_match and not _takes_one_argument(self.function):
+            raise OnnxError(f"the function of the rule {self.name} must take one `Match`")
 
     @property
     def name(self) -> str:
-        return getattr(self.function, "__name__", None) or self.roots()[0].removeprefix(PREFIX)
+        name = getattr(self.function, "__name__", "<lambda>")
+        return self.roots()[0].removeprefix(PREFIX) if name == "<lambda>" else name
 
     def roots(self) -> list[str]:
         """The names of the operators that a match can end in."""
-        return _roots(self.pattern)
+        return self._roots
+
+    @functools.cached_property
+    def _roots(self) -> list[str]:
+        return patterns.roots(self.pattern)
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether it rewrites ONNX nodes, and not the Relax that they are lowered to."""
+        return self.roots()[0].startswith(PREFIX)
+
+    @functools.cached_property
+    def takes_match(self) -> bool:
+        """Whether `function` takes a `Match`, and not one node's inputs and attributes."""
+        if self.is_raw and patterns.is_one_call(self.pattern):
+            return _asks_for_match(self.function)
+        return True
+
+    @functools.cached_property
+    def is_unconditional(self) -> bool:
+        """Whether the pattern matches every call of its operators."""
+        call = self.pattern
+        return isinstance(call, dpl.CallPattern) and not call.args and patterns.is_open(call)
+
+    def mentions(self, op: str, inputs: int) -> bool:
+        """Whether a node of `op` with that many inputs could be a part of a match."""
+        calls = self._calls.get(PREFIX + op, ())
+        return any(patterns.admits(call, inputs) for call in calls)
+
+    @functools.cached_property
+    def _calls(self) -> dict[str, list[dpl.CallPattern]]:
+        found: dict[str, list[dpl.CallPattern]] = {}
+        for call in patterns.calls(self.pattern):
+            for name in patterns.roots(call):
+                found.setdefault(name, []).append(call)
+        return found
 
 
-def _roots(pattern: dpl.DFPattern) -> list[str]:
-    if isinstance(pattern, dpl.OrPattern):
-        return list(dict.fromkeys([*_roots(pattern.left), *_roots(pattern.right)]))
-    if isinstance(pattern, dpl.CallPattern):
-        return _roots(pattern.op)
-    return [str(pattern.expr.name)]
+def _takes_one_argument(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    return True
 
 
-def is_onnx(op: str) -> dpl.DFPattern:
-    """Matches any raw call of "Relu" or "com.acme.Relu"."""
-    return dpl.is_op(raw_op(op).name)(varg_default_wildcard=True)
+def _asks_for_match(function: Callable[..., Any]) -> bool:
+    """Whether the parameter is annotated or named as a match, or the function uses a pattern."""
+    first = next(iter(inspect.signature(function).parameters.values()), None)
+    if first is None or first.kind == first.VAR_POSITIONAL:
+        return False
+    if first.annotation is not first.empty:
+        return str(getattr(first.annotation, "__name__", first.annotation)).endswith("Match")
+    if first.name == "match" or not inspect.isfunction(function):
+        return first.name == "match"
+    used = [function.__globals__.get(name) for name in function.__code__.co_names]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # a name that is not assigned yet
+            used.append(cell.cell_contents)
+    used += function.__defaults__ or ()
+    return _takes_one_argument(function) and any(isinstance(x, dpl.DFPattern) for x in used)
 
 
 def rule(
@@ -76,7 +149,7 @@ class RuleSet:
         return self._adding(lambda f: Rule(is_onnx(op), f, versions, self._needs_shapes, widen))
 
     def pattern(self, pattern: dpl.DFPattern) -> Callable[[Function], Function]:
-        """A decorator that adds a rule for a pattern of ordinary Relax operators."""
+        """A decorator that adds a rule for a pattern. Its function takes a `Match`."""
         return self._adding(lambda function: Rule(pattern, function))
 
     def _adding(self, make: Callable[[Function], Rule]) -> Callable[[Function], Function]:

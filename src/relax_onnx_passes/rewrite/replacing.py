@@ -1,0 +1,128 @@
+"""Replacing the matches of patterns.
+
+A pattern is matched at its root, when the sweep has been through all that comes before. So its
+operands are settled, what else reads its inner values still finds them, and those that nothing
+reads any more are dropped as dead code.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tvm import relax
+
+from relax_onnx_passes.dialect.ops import RawCall, is_absent, node_name
+from relax_onnx_passes.emit.builder import Origin
+from relax_onnx_passes.errors import OnnxError
+from relax_onnx_passes.rewrite import history, schemas
+from relax_onnx_passes.rewrite.dataflow import Dataflow
+from relax_onnx_passes.rewrite.matching import Match
+from relax_onnx_passes.rewrite.rule import Rule
+from relax_onnx_passes.rewrite.scope import Scope
+from relax_onnx_passes.rewrite.search import Search
+from relax_onnx_passes.tensor.core import Tensor
+from relax_onnx_passes.tensor.values import Value
+
+
+class Replacer:
+    """Applies the rules that take a `Match`. Those not among the user's `own` give way to them."""
+
+    def __init__(self, rules: Iterable[Rule], own: Sequence[Rule]) -> None:
+        self._own = own
+        self._rules: dict[str, list[Rule]] = defaultdict(list)
+        for rule in rules:
+            for root in rule.roots():
+                self._rules[root].append(rule)
+
+    def replace(self, var: relax.Var, scope: Scope, unreplaced: Callable[[], None]) -> Any:
+        """What a rule gives for `var`, or None. `unreplaced` gives `var` its ordinary value."""
+        call = _call_behind(var, scope.dataflow)
+        name = scope.dataflow.resolve(call).operator
+        if name not in self._rules:
+            return None
+
+        def reading(read: Callable[[relax.Expr], Any]) -> Callable[[relax.Expr], Any]:
+            def value_of(expr: relax.Expr) -> Any:
+                if expr.same_as(var):
+                    unreplaced()
+                return read(expr)
+
+            return value_of
+
+        search = Search(scope.dataflow, reading(scope.peek))
+        for rule in self._rules[name]:
+            for parts in search.matches(rule.pattern, var, {}):
+                match = Match(var, parts, scope.dataflow, reading(scope.value))
+                raw = scope.dataflow.node(call)
+                if raw and not self._may_apply(rule, raw, match, scope):
+                    continue
+                with history.at(Origin(raw.op, raw.name) if raw else Origin(name, node_name(var))):
+                    if raw:
+                        schemas.validate(raw, [_peek(x, scope) for x in raw.inputs])
+                    if (result := rule.function(match)) is None:
+                        continue
+                    history.record(_explanation(rule, match))
+                    if rule in self._own:
+                        scope.claimed.add(var)
+                    return _as_outputs(result, var) if raw else result
+        return None
+
+    def _may_apply(self, rule: Rule, root: RawCall, match: Match, scope: Scope) -> bool:
+        if root.version not in rule.versions:
+            return False
+        return rule in self._own or all(self._is_ordinary(var, scope) for var in match.covered())
+
+    def _is_ordinary(self, var: relax.Var, scope: Scope) -> bool:
+        """Whether a node reads tensors, and means what the built-in patterns take it to mean."""
+        call, _, operands = scope.dataflow.resolve(var)
+        if not isinstance(call, relax.Call):
+            return var not in scope.claimed
+        if var in scope.claimed or "broadcast" in call.attrs:  # before opset 7
+            return False
+        if self._own and (raw := scope.dataflow.node(var)):
+            if any(
+                raw.version in rule.versions and rule.mentions(raw.op, len(raw.inputs))
+                for rule in self._own
+                if not rule.takes_match
+            ):
+                return False
+        variables = (x for x in operands if isinstance(x, relax.Var))
+        return all(isinstance(scope.peek(x), Tensor) for x in variables)
+
+    def may_cover(self, dataflow: Dataflow) -> set[relax.Var]:
+        """The variables in matches of the user's patterns, as far as the graph alone tells."""
+        search, found = Search(dataflow), set()
+        for var in dataflow.definitions:
+            call = _call_behind(var, dataflow)
+            for rule in self._rules.get(dataflow.resolve(call).operator, ()):
+                if rule in self._own and (raw := dataflow.node(call)):
+                    if raw.version in rule.versions:
+                        for parts in search.matches(rule.pattern, var, {}):
+                            found.update(Match(var, parts, dataflow, lambda _: None).covered())
+        return found
+
+
+def _call_behind(var: relax.Var, dataflow: Dataflow) -> relax.Expr:
+    """`var`, or the tuple of results of which it is one."""
+    expr = dataflow.resolve(var).expr
+    return expr.tuple_value if isinstance(expr, relax.TupleGetItem) else var
+
+
+def _peek(x: relax.Expr | None, scope: Scope) -> Value | None:
+    return None if x is None or is_absent(x) else scope.peek(x)
+
+
+def _as_outputs(result: Any, var: relax.Var) -> Any:
+    count = len(var.ty.fields) if isinstance(var.ty, relax.TupleType) else 1
+    results = tuple(result) if isinstance(result, tuple | list) else (result,)
+    if len(results) < count or not all(isinstance(x, Value) for x in results[:count]):
+        raise OnnxError(f"the rule must give {count} tensor(s) for its match, not {result!r}")
+    return results[0] if count == 1 else results[:count]
+
+
+def _explanation(rule: Rule, match: Match) -> str:
+    inner = (
+        match.dataflow.resolve(var).expr for var in match.covered() if not var.same_as(match.var)
+    )
+    names = ", ".join(repr(name) for name in map(node_name, inner) if name)
+    return f"{rule.name}, a match with {names}" if names else rule.name
