@@ -1,13 +1,14 @@
 """The quick, seeded part of the fuzzer, and the evidence that it finds what it is for."""
 
 import sys
+from pathlib import Path
 from random import Random
 
 import hypothesis
 import numpy as np
 import pytest
 
-from fuzz import campaign, judge, models, mutation, shrinking
+from fuzz import campaign, judge, limits, models, mutation, shrinking
 from fuzz.case import Case
 from fuzz.worker import Died, Worker
 from relax_onnx_passes import op, rule
@@ -119,3 +120,20 @@ def test_a_failure_shrinks_to_its_node():
     while smaller := next(filter(fails, shrinking.smaller_cases(case)), None):
         case = smaller
     assert (str(case), len(case.feed_sets)) == ("Sign", 1)
+
+
+def test_refusing_what_onnx_runtime_runs_is_a_failure():
+    @rule("Relu")
+    def relu_of_vectors_only(x):
+        op.require(x.ndim == 1, "it must be a vector")
+        return op.relu(x)
+
+    case = Case(parse("(float[1,1] x) => (y) { y = Relu(x) }"), [{"x": np.float32([[1]])}])
+    verdict = judge.judge(case, rules=[relu_of_vectors_only])
+    assert (verdict.kind, verdict.failed) == ("undue refusal", True)
+
+
+@pytest.mark.parametrize("words", limits.LIMITS.values())
+def test_each_excused_refusal_is_documented(words):
+    docs = Path(__file__).parent.parent / "docs"
+    assert any(words in (docs / name).read_text() for name in ("operators.md", "semantics.md"))

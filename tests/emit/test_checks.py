@@ -52,3 +52,22 @@ def test_a_model_survives_a_failed_check(path, operand, call, good, bad):
         with pytest.raises(OnnxError, match="node 'checked'"):
             run({"a": a, "b": bad})
         assert_same(run({"a": a, "b": good}), ort(model, {"a": a, "b": good}))
+
+
+MESSAGES = {
+    "Add (doubled, b)": "the dimensions 12 and 5 do not broadcast",
+    "MatMul (doubled, b)": "the inner dimensions differ: 12 and 5",
+    "Reshape (doubled, length)": "cannot reshape float32[12] to [5]",
+    "Squeeze (b, zero)": "axis 0 of float32[5] is not of size 1",
+}
+
+
+@pytest.mark.parametrize("path", [plain, tuned])
+@pytest.mark.parametrize("call", MESSAGES)
+def test_a_failed_check_gives_the_sizes(path, call):
+    model = parse(f"""(float[n] a, float[m] b) => (y) <int64[1] zero = {{0}}> {{
+        doubled = Concat <axis = 0> (a, a)  length = Shape (b)  y = {call} }}""")
+    model.graph.node[-1].name = "größe ?1 [m] %s"
+    with pytest.raises(OnnxError) as raised:
+        path(model)({"a": random(6), "b": random(5)})
+    assert f"node 'größe ?1 [m] %s': {MESSAGES[call]}" in str(raised.value)

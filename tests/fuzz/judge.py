@@ -1,23 +1,27 @@
 """Running a case on both compiled paths, and comparing with the witnesses."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
 
 import support
-from fuzz import witnesses
+from fuzz import limits, witnesses
 from fuzz.data import is_float
 from fuzz.specification import NoAnswer
 from relax_onnx import OnnxError, Session, from_onnx
 from relax_onnx_passes import OnnxSemanticsPipeline
 
-FAILURES = ("wrong answer", "foreign error", "crash", "hang")
+FAILURES = ("wrong answer", "foreign error", "undue refusal", "crash", "hang")
 
 _EXACT = re.compile(
     "Abs|Neg|Cast.*|Ceil|Floor|Round|Concat|Constant.*|Expand|Flatten|Gather.*|Identity|Pad|Reshape"
     "|Slice|Split|Squeeze|Unsqueeze|Tile|Transpose|Trilu|Where|.*ToSpace|SpaceTo.*|Compress|TopK"
+)
+_ON_DIMS = re.compile(
+    f"{_EXACT.pattern}|Add|Sub|Mul|Div|Mod|Sqrt|Min|Max|Sign|Relu|Reduce(Prod|Sum|Min|Max)"
+    "|Equal|Less.*|Greater.*|Not|And|Or|Xor"
 )
 _SELECTING = re.compile("Clip|Relu|Sign|(Reduce)?(Max|Min)|(Global)?MaxPool")
 _SUMMING = re.compile(
@@ -82,6 +86,10 @@ def judge(case, paths=tuple(PATHS), rules=(), announce=lambda stage: None):
         return Verdict("unwitnessed", detail=str(error))
     if refusal and refusal.path != paths[0]:
         return Verdict("foreign error", refusal.path, f"only it says: {refusal.detail}")
+    if refusal and not limits.is_documented(refusal.detail):
+        announce("witness")
+        if witnesses.ort_runs(case):
+            return replace(refusal, kind="undue refusal")
     return refusal or Verdict("passed")
 
 
@@ -134,7 +142,7 @@ def _rounding_spread(model, feeds, expected, side=0):
     spreads = [np.zeros(y.shape) for y in expected]
     for seed in range(6):
         for sign in (1, -1):
-            noise = _Noise(np.random.default_rng(seed), sign)
+            noise = _Noise(np.random.default_rng(seed), sign, _from_dims(model))
             outputs = _expected(model, feeds, side=side, disturb=noise)
             for spread, a, b in zip(spreads, outputs, expected):
                 if a.shape != b.shape:
@@ -147,13 +155,25 @@ def _rounding_spread(model, feeds, expected, side=0):
     return spreads
 
 
+def _from_dims(model):
+    """The values that IEEE's exact operations compute from dims. No rounding excuses them."""
+    exact, constants = set(), {tensor.name for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        operands = set(node.input) - constants
+        follows = operands and operands <= exact and _ON_DIMS.fullmatch(node.op_type)
+        if follows or node.op_type in ("Shape", "Size"):
+            exact.update(node.output)
+    return exact
+
+
 @dataclass
 class _Noise:
     rng: np.random.Generator
     sign: int
+    exact: set[str]
 
     def __call__(self, node, inputs, y):
-        if not is_float(y.dtype) or _EXACT.fullmatch(node.op_type):
+        if not is_float(y.dtype) or _EXACT.fullmatch(node.op_type) or node.output[0] in self.exact:
             return y
         direction = self.sign * self.rng.choice([-1.0, 1.0], y.shape)
         wide = y.astype(np.float64)

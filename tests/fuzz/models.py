@@ -7,10 +7,12 @@ shrinks the choices, through `cases`.
 import numpy as np
 from hypothesis import reject, strategies
 
-from fuzz import motifs, recipes, schemas
+from fuzz import dimensions, motifs, recipes, schemas
 from fuzz.data import is_float
 from fuzz.draft import Draft, pairs, require
 from fuzz.specification import NoAnswer
+
+ANY = "any"  # a kind drawn by its share
 
 _SMALL = (1, 2, 3, 4, 5, 7)
 _OFF_GRID = (1, 3, 7, 8, 16, 19, 33)
@@ -43,7 +45,8 @@ def cases(kind):
 
 def draw(random, kind=None):
     """A case of one of `KINDS`, or of a single node of the operator of that name."""
-    kind = kind or random.choices(list(KINDS), [share for share, _ in KINDS.values()])[0]
+    if kind in (None, ANY):
+        kind = random.choices(list(KINDS), [share for share, _ in KINDS.values()])[0]
     for _ in range(200):
         try:
             return KINDS[kind][1](random) if kind in KINDS else single_node(random, kind)
@@ -156,4 +159,5 @@ KINDS = {
     "pointwise": (7, pointwise),
     "images": (15, images),
     "products": (15, products),
+    "dims": (8, dimensions.arithmetic),
 }

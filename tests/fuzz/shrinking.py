@@ -14,7 +14,8 @@ def smaller_cases(case):
     outputs = [output.name for output in graph.output]
     made = [name for node in graph.node for name in node.output]
     candidates = [_slice(case, values, [name], []) for name in made if [name] != outputs]
-    candidates += [_slice(case, values, outputs, [name]) for name in made if name not in outputs]
+    ranked = [name for name in made if len({run[name].ndim for run in values}) == 1]
+    candidates += [_slice(case, values, outputs, [name]) for name in ranked if name not in outputs]
     if len(outputs) > 2:
         candidates += [_slice(case, values, [o for o in outputs if o != x], []) for x in outputs]
     candidates = sorted((c for c in candidates if _size(c) < _size(case)), key=_size)
@@ -44,6 +45,6 @@ def _slice(case, values, outputs, fed):
 
 
 def _declared(name, values):
-    first, last = values[0][name], values[-1][name]
-    shape = [a if a == b else f"n{a}_{b}" for a, b in zip(first.shape, last.shape)]
+    first, columns = values[0][name], zip(*(run[name].shape for run in values))
+    shape = [c[0] if len(set(c)) == 1 else "_".join(["n", *map(str, c)]) for c in columns]
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(first.dtype), shape)

@@ -87,6 +87,12 @@ def answers(node, opset, feeds, side=0):
         return found
 
 
+def ort_runs(case):
+    """Whether ONNX Runtime runs the whole model, on all its feeds."""
+    source = case.model.SerializeToString()
+    return all(_ask(_ort, source, feeds) is not None for feeds in case.feed_sets)
+
+
 def _typed(outputs, dtypes):
     return [np.asarray(y).astype(dtype or y.dtype) for y, dtype in zip(outputs, dtypes)]
 

@@ -163,6 +163,8 @@ class Translator:
         raw.inputs = [scope.read(name, raw.label) if name else None for name in inputs]
         raw.captures = [scope.read(name, raw.label) for name in captured]
         for attribute in node.attribute:
+            if attribute.name.startswith("__"):  # a tool's own note, as ONNX's checker takes it
+                continue
             if attribute.HasField("g"):
                 raw.subgraphs[attribute.name] = self._subgraph(attribute.g, captured, raw, scope)
             else:
@@ -269,5 +271,6 @@ def _without_trailing_blanks(names: Sequence[str]) -> list[str]:
 def _omit_inputs(node: onnx.NodeProto, omitted: set[str]) -> None:
     node.input[:] = ["" if name in omitted else name for name in node.input]
     for graph in ordering.subgraphs(node).values():
+        unshadowed = omitted - ordering.defined_names(graph)
         for inner in graph.node:
-            _omit_inputs(inner, omitted)
+            _omit_inputs(inner, unshadowed)

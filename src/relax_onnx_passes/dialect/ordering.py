@@ -45,13 +45,20 @@ def renamed_in_subgraphs(node: onnx.NodeProto, names: Mapping[str, str]) -> onnx
     return renamed
 
 
+def defined_names(graph: onnx.GraphProto) -> set[str]:
+    """The names that `graph` gives values of its own, and so hides if an outer scope has them."""
+    return {
+        *(value.name for value in graph.input),
+        *(tensor.name for tensor in graph.initializer),
+        *(tensor.values.name for tensor in graph.sparse_initializer),
+        *(name for node in graph.node for name in node.output),
+    }
+
+
 def _free_names(graph: onnx.GraphProto) -> Iterator[str]:
     outputs = [value.name for value in graph.output]
     nodes = live_nodes(graph.node, outputs)
-    defined = {value.name for value in graph.input}
-    defined.update(tensor.name for tensor in graph.initializer)
-    defined.update(tensor.values.name for tensor in graph.sparse_initializer)
-    defined.update(name for node in nodes for name in node.output)
+    defined = defined_names(graph)
     read = [*(name for node in nodes for name in read_names(node)), *outputs]
     return (name for name in read if name not in defined)
 

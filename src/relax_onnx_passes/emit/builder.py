@@ -150,13 +150,26 @@ class Builder:
         if (key := sc.key(condition)) in self._checked:
             return
         self._checked.add(key)
-        check = Check(condition, f"{self.origin}: " + message)
+        (first, *texts), sizes = self.facts.labels.split(message, self.facts.defines)
+        check = Check(condition, [f"{self.origin}: {first}", *texts], sizes)
         points = (self._definitions.get(symbol) for symbol in check.symbols)
         latest = max(filter(None, points), key=lambda point: point.position, default=self._entry)
         assert isinstance(latest, _Checkpoint)
         latest.checks.append(check)
         self.has_effects = True
         self.facts.assume(condition)
+
+    def absorb(self, inner: Builder) -> None:
+        """Go on with the bindings of a branch that is now known to be taken."""
+        for statement in inner._statements:
+            if isinstance(statement, _Checkpoint):
+                statement.position = len(self._statements)
+            self._statements.append(statement)
+        self._definitions |= inner._definitions
+        self._open_scopes += inner._open_scopes
+        self.facts.learn(inner.facts)
+        self.has_effects |= inner.has_effects
+        self.effect_count += inner.effect_count
 
     def finish(self, result: relax.Expr) -> relax.SeqExpr:
         """The live bindings as blocks that end in `result`."""

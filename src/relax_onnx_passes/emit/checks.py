@@ -1,39 +1,103 @@
 """The host function that raises `OnnxError` when a condition on dims fails."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import tvm
 from tvm import tirx
 
-from relax_onnx_passes.tir import faults
+from relax_onnx_passes.tir import faults, loops
 from relax_onnx_passes.tir import scalar as sc
-from relax_onnx_passes.tir.scalar import Scalar
+from relax_onnx_passes.tir.scalar import Dim, Scalar
+
+_BLANK = b"\x01"  # where a number goes in a message
+_MAX_DIGITS = 20
 
 
 class Check(NamedTuple):
     condition: Scalar
-    message: str
+    texts: Sequence[str]  # of the message, with one of `sizes` between each two
+    sizes: Sequence[Dim] = ()
 
     @property
     def symbols(self) -> list[tirx.Var]:
-        return sc.free_symbols(self.condition)
+        return sc.free_symbols(self.condition, *self.sizes)
+
+    @property
+    def template(self) -> bytes:
+        return _BLANK.join(text.encode().translate(None, b"\0" + _BLANK) for text in self.texts)
 
 
 def kernel_for(checks: Sequence[Check]) -> tuple[tirx.PrimFunc, list[tirx.Var]]:
-    """The function that makes `checks` in order, and the dims to call it with."""
+    """The function that reports the first of `checks` to fail, and the dims to call it with."""
+    most = max(len(check.sizes) for check in checks)
+    longest = max(len(check.template) for check in checks)
+    with loops.collect() as statements:
+        text = _on_stack([longest + most * _MAX_DIGITS + 1], "int8")
+        sizes, length = _on_stack([most + 1], "int64"), _variable(0)
+        for check in checks:
+            with loops.when(sc.all_of(sc.equal(length.value, 0), sc.negate(check.condition))):
+                template = tvm.ir.StringImm(check.template.decode())
+                _call("strcpy", tirx.address_of(text[0]), template, ty=_ADDRESS)
+                length.value = len(check.template)
+                for position, size in enumerate(reversed(check.sizes)):
+                    sizes[position] = size
+        with loops.when(length.value > 0):
+            message = tirx.address_of(text[_fill_in(text, length.value, sizes)])
+            _call("TVMFFIErrorSetRaisedFromCStr", tvm.ir.StringImm("OnnxError"), message)
+            loops.add(tirx.Evaluate(tirx.tvm_throw_last_error()))
     symbols = list(dict.fromkeys(symbol for check in checks for symbol in check.symbols))
-    kernel = tirx.PrimFunc(symbols, tirx.stmt_seq(*map(_assertion, checks)), tvm.ir.TupleType([]))
+    kernel = tirx.PrimFunc(symbols, loops.sequence(statements), tvm.ir.TupleType([]))
     return faults.on_host(sc.with_own_symbols(kernel, symbols)), symbols
 
 
-def _assertion(check: Check) -> tirx.Stmt:
-    condition = sc.as_expr(check.condition)
-    # AssertStmt's Python signature names its first two arguments the other way round.
-    fail = tirx.AssertStmt(
-        condition, tvm.ir.StringImm("OnnxError"), [tvm.ir.StringImm(check.message)]
-    )
-    # Without the throw TVM takes the kernel for pure, and removes its call as dead code.
-    return tirx.IfThenElse(
-        tirx.Not(condition), tirx.stmt_seq(fail, tirx.tvm_throw_last_error()), None
-    )
+def _fill_in(text: loops.Buffer, length: Dim, sizes: loops.Buffer) -> Dim:
+    """Move a template to the end of `text`, with `sizes` in its blanks. Gives where it starts.
+
+    It is written from its last character on, as digits are found.
+    """
+    start, used = _variable(text.shape[0]), _variable(0)
+
+    def prepend(character: Scalar) -> None:
+        start.value = start.value - 1
+        text[start.value] = character
+
+    prepend(0)
+    with loops.loop(length) as i:
+        character = loops.let(text[length - 1 - i])
+        with loops.when(sc.not_equal(character, ord(_BLANK))):
+            prepend(character)
+        with loops.otherwise():
+            size, end = loops.let(sizes[used.value]), loops.let(start.value)
+            rest = _variable(size)
+            with loops.repeat_while(sc.any_of(sc.not_equal(rest.value, 0), start.value >= end)):
+                prepend(ord("0") + sc.absolute(tirx.truncmod(rest.value, 10)))
+                rest.value = tirx.truncdiv(rest.value, 10)
+            with loops.when(size < 0):
+                prepend(ord("-"))
+            used.value = used.value + 1
+    return start.value
+
+
+_ADDRESS = tvm.ir.PointerType(tvm.ir.PrimType("void"))
+
+
+def _on_stack(shape: Sequence[int], dtype: str) -> loops.Buffer:
+    """For scratch memory TVM would ask a device, and would shrink what only `strcpy` writes."""
+    buffer = loops.Buffer(shape, dtype, "stack")
+    words = sc.ceildiv(math.prod(shape) * np.dtype(dtype).itemsize, 8)
+    address = tirx.tvm_stack_alloca("shape", words)
+    loops.add(tirx.DeclBuffer(buffer.var, data=address))
+    return buffer
+
+
+def _variable(initial: Dim) -> loops.Buffer:
+    variable = _on_stack([], "int64")
+    variable.value = initial
+    return variable
+
+
+def _call(name: str, *args: Scalar, ty: object = "void") -> None:
+    loops.add(tirx.Evaluate(tirx.call_extern(ty, name, *args)))

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import tvm
 from tvm import relax, tirx
@@ -48,12 +48,13 @@ def same(a: Dim, b: Dim) -> bool:
 
 
 def spell(dim: Dim) -> str:
-    """A dim for a message. A formula would be in the compiler's terms, so it is a question mark."""
-    return dim.name if isinstance(dim, tirx.Var) else "?" if sc.is_symbolic(dim) else str(dim)
+    """A dim for a message. A check that fails at run time gives its size instead."""
+    return current().facts.labels.numbered(dim) if sc.is_symbolic(dim) else str(dim)
 
 
 def spell_shape(shape: Iterable[Dim]) -> str:
-    return f"[{', '.join(map(spell, shape))}]"
+    items = (current().facts.labels.in_shape(d) if sc.is_symbolic(d) else str(d) for d in shape)
+    return f"[{', '.join(items)}]"
 
 
 def require(condition: Scalar, message: str) -> None:
@@ -81,12 +82,12 @@ def require_addressable(shape: Shape) -> None:
 def require_equal(a: Dim, b: Dim, message: str) -> Dim:
     """Require two dims to be equal, and return the simpler one."""
     if not same(a, b):
-        require(sc.equal(a, b), f"{message}: {a} and {b}" if is_static(a, b) else message)
+        require(sc.equal(a, b), f"{message}: {spell(a)} and {spell(b)}")
     return simplest([a, b])
 
 
 def simplest(equal_dims: Iterable[Dim]) -> Dim:
-    return min(equal_dims, key=_node_count)
+    return min(equal_dims, key=node_count)
 
 
 def axis(value: int, rank: int) -> int:
@@ -110,13 +111,13 @@ def settle(dim: Dim) -> Dim:
     if not sc.is_symbolic(dim):
         require(dim >= 0, f"a dimension would be {dim}")
         return dim
-    return named(dim) if _node_count(dim) > _MAX_INLINE_NODES else dim
+    return named(dim) if node_count(dim) > _MAX_INLINE_NODES else dim
 
 
 def named(dim: Dim) -> Dim:
     """A variable that holds the non-negative `dim`."""
     dim = simplify(dim)
-    if _node_count(dim) <= 1:
+    if node_count(dim) <= 1:
         return dim
     builder, key = current(), ("named", sc.key(dim))
     if key not in builder.memo:
@@ -129,18 +130,20 @@ def named(dim: Dim) -> Dim:
     return builder.memo[key]
 
 
-def _node_count(dim: Dim) -> int:
+def node_count(dim: Dim) -> int:
     if not sc.is_symbolic(dim) or isinstance(dim, tirx.Var):
         return int(sc.is_symbolic(dim))
     return len(sc.find(dim, tvm.ir.Expr))
 
 
-def _factors(values: Iterable[Dim]) -> tuple[int, list[Dim]]:
+def _factors(
+    values: Iterable[Dim], may_split: Callable[[Dim], bool] = lambda _: True
+) -> tuple[int, list[Dim]]:
     constant, symbolic = 1, []
     pending = [simplify(value) for value in values]
     while pending:
         value = pending.pop()
-        if isinstance(value, tirx.Mul):
+        if isinstance(value, tirx.Mul) and may_split(value):
             pending += [simplify(value.a), simplify(value.b)]
         elif sc.is_symbolic(value):
             symbolic.append(value)
@@ -158,8 +161,17 @@ def product(values: Iterable[Dim]) -> Dim:
 
 
 def quotient(numerator: Sequence[Dim], denominator: Sequence[Dim]) -> Dim:
-    """One product over another, with common factors cancelled. Meaningless for a zero divisor."""
-    (top, above), (bottom, below) = _factors(numerator), _factors(denominator)
+    """One product of non-negative dims over another, with common factors cancelled.
+
+    Meaningless for a zero divisor.
+    """
+    given = {sc.key(dim) for dim in (*numerator, *denominator)}
+
+    def keeps_sign(value: Dim) -> bool:  # TVM writes `-n % 4` as `n % -4 * -1`
+        return any(sc.key(part) in given or provable(part >= 0) for part in (value.a, value.b))
+
+    top, above = _factors(numerator, keeps_sign)
+    bottom, below = _factors(denominator, keeps_sign)
     remaining = []
     for factor in below:
         twin = next((i for i, other in enumerate(above) if same(other, factor)), None)

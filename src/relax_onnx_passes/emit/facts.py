@@ -6,10 +6,12 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from relax_onnx_passes.emit.labels import Labels
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Scalar
 
 MAX_DIM = 1 << 40  # lets the analyzer drop clamps, and leaves products room in an int64
+_LARGE_DIM = 1 << 12
 _DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 
 
@@ -19,11 +21,25 @@ class Facts:
         self._simplified: dict[object, Scalar] = {}
         self._bounds: dict[tirx.Var, tuple[int, int]] = {}
         self._ranks: dict[object, int] = outer._ranks if outer else {}
+        self.labels: Labels = outer.labels if outer else Labels()
+        # For a dim that selects among a few cases, the values that it can still have.
+        self.cases: dict[object, frozenset[int]] = {}
         # For a dim that a broadcast made, the dims that went into it; and the reverse.
-        self.sources: dict[object, frozenset[object]] = dict(outer.sources) if outer else {}
-        self.broadcasts: dict[frozenset[object], Dim] = dict(outer.broadcasts) if outer else {}
-        for symbol, (low, high) in outer._bounds.items() if outer else ():
+        self.sources: dict[object, frozenset[object]] = {}
+        self.broadcasts: dict[frozenset[object], Dim] = {}
+        if outer:
+            self.learn(outer)
+
+    def learn(self, other: Facts) -> None:
+        """Take over what `other` knows."""
+        self.cases |= other.cases
+        self.sources |= other.sources
+        self.broadcasts |= other.broadcasts
+        for symbol, (low, high) in other._bounds.items():
             self.bound(symbol, low, high)
+
+    def defines(self, value: Scalar) -> bool:
+        return all(map(self.knows, sc.free_symbols(value)))
 
     def knows(self, symbol: tirx.Var) -> bool:
         return symbol in self._bounds
@@ -76,6 +92,33 @@ class Facts:
     def provable(self, condition: Scalar) -> bool:
         simple = self.simplify(condition)
         return bool(self._analyzer.can_prove(simple) if sc.is_symbolic(simple) else simple)
+
+    def range(self, value: Dim, elements: int | None = None) -> tuple[int, int]:
+        """Bounds of `value`; with `elements`, for equal dims that multiply to at most that."""
+        if not sc.is_symbolic(value):
+            return value, value
+        analyzer = self._analyzer
+        if elements and (symbols := sc.free_symbols(value)):
+            analyzer = self._supposing(symbols, 0, int(elements ** (1 / len(symbols))))
+        bounds = analyzer.const_int_bound(value)
+        return bounds.min_value, bounds.max_value
+
+    def is_usually_positive(self, value: Dim) -> bool:
+        """Whether only a small dim can make `value` zero."""
+        if isinstance(value, tirx.Var):
+            return True
+        analyzer = self._supposing(sc.free_symbols(value), _LARGE_DIM, MAX_DIM)
+        return bool(analyzer.const_int_bound(value).min_value > 0)
+
+    def _supposing(self, symbols: list[tirx.Var], low: int, high: int) -> tvm.sym.Analyzer:
+        """An analyzer for which `symbols` are as near to these bounds as their own allow."""
+        analyzer = tvm.sym.Analyzer()
+        for symbol in symbols:
+            own = self._bounds.get(symbol, (0, MAX_DIM))
+            analyzer.update(
+                symbol, tvm.sym.ConstIntBound(*(sc.clamp(x, *own) for x in (low, high)))
+            )
+        return analyzer
 
     def rank(self, value: Dim) -> int:
         """An arbitrary but fixed order of expressions."""

@@ -7,12 +7,9 @@ from numpy.typing import DTypeLike
 from tvm import relax
 
 from relax_onnx_passes.dialect import dtypes
-from relax_onnx_passes.tensor import elementwise, narrow
+from relax_onnx_passes.tensor import elementwise, formulas, narrow
 from relax_onnx_passes.tensor.core import Tensor, compact, constant, emit
 from relax_onnx_passes.tensor.narrow import bitcast
-from relax_onnx_passes.tir import scalar as sc
-
-_SYMBOLIC_TYPES = {np.dtype(name) for name in ("int32", "int64", "float32", "float64")}
 
 
 def cast(
@@ -37,9 +34,8 @@ def cast(
         return narrow.encode_float(_float32_for_rounding(x), dtype, saturate, round_mode)
     if dtypes.is_narrow(dtype):
         return narrow.encode_integer(x, dtype)
-    if x.known is not None and x.value is None and dtype in _SYMBOLIC_TYPES:
-        computed_in = dtype if dtypes.is_float(dtype) else dtypes.INT64
-        return constant([sc.cast(i, computed_in) for i in x.known.flat], dtype).reshape(x.shape)
+    if (formula := formulas.converted(x, dtype)) is not None:
+        return formula
     if x.is_float and not dtypes.is_float(dtype):
         return _truncate(x, dtype)
     return _convert(x, dtype)

@@ -1,23 +1,21 @@
 """Elementwise operations, with broadcasting. Each is a Relax operator, a NumPy function for
-constants, and, where shape arithmetic uses it, a formula for symbolic scalars."""
+constants, and, where shape arithmetic uses it, one of `formulas`."""
 
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import relax
 
 from relax_onnx_passes.dialect import dtypes
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.emit.builder import current
 from relax_onnx_passes.errors import OnnxError
-from relax_onnx_passes.tensor import movement
+from relax_onnx_passes.tensor import formulas, movement
 from relax_onnx_passes.tensor.core import (
     MAX_GROWN_ELEMENTS,
-    MAX_SYMBOLIC_ELEMENTS,
     Operand,
     Tensor,
     compact,
@@ -59,16 +57,7 @@ class Elementwise:
             with np.errstate(all="ignore"):
                 result = np.asarray(self.on_constants(*arrays)).astype(dtype, copy=False)
             return constant(np.broadcast_to(result, shape))
-        if self.on_symbols is None or math.prod(shape) > MAX_SYMBOLIC_ELEMENTS:
-            return None
-        columns = [_scalars(x, shape) for x in tensors]
-        return constant([self.on_symbols(*row) for row in zip(*columns)], dtype).reshape(shape)
-
-
-def _scalars(x: Tensor, shape: Shape) -> list[Scalar]:
-    assert x.known is not None
-    items = np.broadcast_to(x.known, shape).ravel().tolist()
-    return [sc.cast(item, x.dtype) for item in items] if x.is_float else items
+        return self.on_symbols and formulas.apply(self.on_symbols, tensors, shape, dtype)
 
 
 def as_tensors(*operands: Operand) -> list[Tensor]:
@@ -100,29 +89,8 @@ def where(condition: Tensor, yes: Operand, no: Operand) -> Tensor:
     return _WHERE.apply([condition, *branches], dtype)
 
 
-def _multiply(a: Scalar, b: Scalar) -> Scalar:
-    return a * b if _is_float(a) else dims.product([a, b])
-
-
-def _divide(a: Scalar, b: Scalar) -> Scalar:
-    if _is_float(a):
-        return tirx.Div(a, b)
-    if dims.provable(a >= 0) and dims.provable(b >= 0):
-        return dims.quotient([a], [b])
-    return tirx.truncdiv(sc.as_expr(a), sc.as_expr(_nonzero(b)))
-
-
 def _divide_constants(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a / b if dtypes.is_float(a.dtype) else (a - np.fmod(a, b)) // b
-
-
-def _nonzero(divisor: Scalar) -> Scalar:
-    """Dims are evaluated before the checks that would catch a zero."""
-    return dims.simplify(sc.select(sc.equal(divisor, 0), 1, divisor))
-
-
-def _is_float(value: Scalar) -> bool:
-    return sc.is_symbolic(value) and sc.dtype_of(value).startswith("float")
 
 
 def _equal(a: relax.Expr, b: relax.Expr) -> relax.Expr:
@@ -137,32 +105,32 @@ def _erf(x: np.ndarray) -> np.ndarray:
 
 
 _R = relax.op
-add = Elementwise(_R.add, np.add, operator.add)
-subtract = Elementwise(_R.subtract, np.subtract, operator.sub)
-multiply = Elementwise(_R.multiply, np.multiply, _multiply)
-negative = Elementwise(_R.negative, np.negative, operator.neg)
-absolute = Elementwise(_R.abs, np.abs, sc.absolute)
+add = Elementwise(_R.add, np.add, formulas.add)
+subtract = Elementwise(_R.subtract, np.subtract, formulas.subtract)
+multiply = Elementwise(_R.multiply, np.multiply, formulas.multiply)
+negative = Elementwise(_R.negative, np.negative, formulas.negative)
+absolute = Elementwise(_R.abs, np.abs, formulas.absolute)
 power = Elementwise(_R.power, np.power)  # floats only
 
 # On integers these trap on a zero divisor and on INT_MIN / -1: the caller rules those out.
-divide = Elementwise(_R.divide, _divide_constants, _divide)  # integers round toward zero
-floor_divide = Elementwise(_R.floor_divide, np.floor_divide, lambda a, b: a // _nonzero(b))
-floor_mod = Elementwise(_R.floor_mod, np.mod, lambda a, b: a % _nonzero(b))
+divide = Elementwise(_R.divide, _divide_constants, formulas.divide)  # integers truncate
+floor_divide = Elementwise(_R.floor_divide, np.floor_divide, formulas.floor_divide)
+floor_mod = Elementwise(_R.floor_mod, np.mod, formulas.floor_mod)
 
 # These lose NaN until `PreserveNaN` has run.
-maximum = Elementwise(_R.maximum, np.maximum, sc.maximum)
-minimum = Elementwise(_R.minimum, np.minimum, sc.minimum)
+maximum = Elementwise(_R.maximum, np.maximum, formulas.maximum)
+minimum = Elementwise(_R.minimum, np.minimum, formulas.minimum)
 relu = Elementwise(_R.nn.relu, lambda x: np.maximum(x, 0), lambda x: sc.maximum(x, 0))
-sign = Elementwise(_R.sign, np.sign)
+sign = Elementwise(_R.sign, np.sign, formulas.sign)
 
-equal = Elementwise(_equal, np.equal, sc.equal, is_predicate=True)
-less = Elementwise(_R.less, np.less, operator.lt, is_predicate=True)
-less_equal = Elementwise(_R.less_equal, np.less_equal, operator.le, is_predicate=True)
+equal = Elementwise(_equal, np.equal, formulas.equal, is_predicate=True)
+less = Elementwise(_R.less, np.less, formulas.less, is_predicate=True)
+less_equal = Elementwise(_R.less_equal, np.less_equal, formulas.less_equal, is_predicate=True)
 isnan = Elementwise(_R.isnan, np.isnan, is_predicate=True)  # floats only
 
 logical_and = Elementwise(_R.logical_and, np.logical_and, sc.all_of)
 logical_or = Elementwise(_R.logical_or, np.logical_or, sc.any_of)
-logical_xor = Elementwise(_R.logical_xor, np.logical_xor, sc.not_equal)
+logical_xor = Elementwise(_R.logical_xor, np.logical_xor, formulas.either)
 logical_not = Elementwise(_R.logical_not, np.logical_not, sc.negate)
 bit_and = Elementwise(_R.bitwise_and, np.bitwise_and)
 bit_or = Elementwise(_R.bitwise_or, np.bitwise_or)
@@ -171,10 +139,10 @@ bit_not = Elementwise(_R.bitwise_not, np.invert)
 shift_left = Elementwise(_R.left_shift, np.left_shift)  # by less than the width
 shift_right = Elementwise(_R.right_shift, np.right_shift)
 
-floor = Elementwise(_R.floor, np.floor, tirx.floor)
-ceil = Elementwise(_R.ceil, np.ceil, tirx.ceil)
-trunc = Elementwise(_R.trunc, np.trunc, tirx.trunc)
-sqrt = Elementwise(_R.sqrt, np.sqrt, tirx.sqrt)
+floor = Elementwise(_R.floor, np.floor)
+ceil = Elementwise(_R.ceil, np.ceil)
+trunc = Elementwise(_R.trunc, np.trunc)
+sqrt = Elementwise(_R.sqrt, np.sqrt)
 exp = Elementwise(_R.exp, np.exp)
 log = Elementwise(_R.log, np.log)
 sin = Elementwise(_R.sin, np.sin)

@@ -8,7 +8,7 @@ import numpy as np
 from tvm import relax
 
 from relax_onnx_passes.emit import dims
-from relax_onnx_passes.tensor import elementwise, kernels, movement
+from relax_onnx_passes.tensor import elementwise, formulas, kernels, movement
 from relax_onnx_passes.tensor.core import MAX_GROWN_ELEMENTS, Tensor, constant, emit, respell
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Scalar
@@ -47,10 +47,8 @@ class Reduction:
                 total = self._on_constants.reduce(x.value, tuple(reduced), x.dtype)
             return constant(total).reshape(shape)
         if x.known is not None and x.value is None and len(reduced) == x.ndim:
-            total, *rest = x.known.flat
-            for item in rest:
-                total = self._on_symbols(total, item)
-            return constant(total, x.dtype).reshape(shape)
+            if (formula := formulas.reduced(self._on_symbols, x)) is not None:
+                return formula.reshape(shape)
         if self._call:
             result = emit(self._call(x.expr, reduced, bool(keepdims)), shape, x.dtype)
             return kernels.or_if_empty(result, extents, self._identity(x.dtype))
@@ -77,11 +75,11 @@ def _over(combine: Callable[[Scalar, Scalar], Scalar], identity: bool) -> Callab
     return lambda extents, item: kernels.reduce_over(extents, item, combine, lambda _: identity)
 
 
-reduce_sum = Reduction(np.add, lambda a, b: a + b, lambda _: 0, relax.op.sum)
-reduce_prod = Reduction(np.multiply, lambda a, b: a * b, lambda _: 1, relax.op.prod)
+reduce_sum = Reduction(np.add, formulas.add, lambda _: 0, relax.op.sum)
+reduce_prod = Reduction(np.multiply, formulas.multiply, lambda _: 1, relax.op.prod)
 # Relax's own max and min lose NaN, and start from the largest finite number.
-reduce_max = Reduction(np.maximum, sc.maximum, kernels.lowest, over=kernels.max_over)
-reduce_min = Reduction(np.minimum, sc.minimum, kernels.highest, over=kernels.min_over)
+reduce_max = Reduction(np.maximum, formulas.maximum, kernels.lowest, over=kernels.max_over)
+reduce_min = Reduction(np.minimum, formulas.minimum, kernels.highest, over=kernels.min_over)
 reduce_all = Reduction(np.logical_and, sc.all_of, lambda _: True, over=_over(sc.all_of, True))
 reduce_any = Reduction(np.logical_or, sc.any_of, lambda _: False, over=_over(sc.any_of, False))
 

@@ -85,3 +85,23 @@ def test_a_function_has_its_own_opset():
 def test_recursion_is_refused():
     with pytest.raises(OnnxError, match="'F' is recursive"):
         plain(model_with("y = local.F(x)", f"{HEADER} F (a) => (b) {{ b = local.F(a) }}"))
+
+
+@pytest.mark.parametrize(
+    "inputs, prologue",
+    [
+        ("u, low", ""),
+        ("u, spare", "low = Constant<value_float=0.0>()"),
+    ],
+)
+def test_a_subgraph_s_own_name_hides_an_omitted_input(inputs, prologue):
+    function = f"""{HEADER} F (a, low) => (b) {{
+        m = Constant<value_int=2>()  zero = Constant<value_float=0.0>()
+        b, rest = Loop(m, "", a, zero) <body = g (int64 i, bool go, {inputs}) => (on, w, same) {{
+            {prologue}  on = Identity(go)  w = Clip(u, low)  same = Identity(zero) }}>
+    }}"""
+    gives(model_with("y = local.F(x)", function), np.maximum(X, 0))
+
+
+def test_a_tool_s_own_attribute_is_ignored():
+    gives(model_with("y = Abs<__note=1>(x)"), abs(X))

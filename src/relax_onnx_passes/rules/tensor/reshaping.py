@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from relax_onnx_passes.emit import dims
+from relax_onnx_passes.emit.builder import current
 from relax_onnx_passes.rewrite.sweep import node
 from relax_onnx_passes.rules.sets import lower, upgrade
 from relax_onnx_passes.tensor import op
@@ -77,14 +78,16 @@ def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
 def _copy_if_zero(dim: Dim, x: Tensor, axis: int) -> Dim:
     if axis >= x.ndim:
         return dim
-    if dims.is_static(dim) or not dims.provable(dim >= 0):
+    if not dims.is_static(dim) and dims.same(dim, x.shape[axis]):
+        return dim
+    is_size = not dims.is_static(dim) and dims.provable(dim >= 0)
+    if not (is_size and current().facts.is_usually_positive(dim)):
         return sc.select(sc.equal(dim, 0), x.shape[axis], dim)
-    # A dim computed from other dims stays simple, at the price of refusing an odd empty case.
-    if not dims.same(dim, x.shape[axis]):
-        op.require(
-            sc.any_of(dim > 0, sc.equal(x.shape[axis], 0)),
-            "a computed dimension is 0, which would copy the input's",
-        )
+    # It stays the very dim that other tensors have, at the price of refusing an odd empty case.
+    op.require(
+        sc.any_of(dim > 0, sc.equal(x.shape[axis], 0)),
+        "a computed dimension is 0, which would copy the input's",
+    )
     return dim
 
 

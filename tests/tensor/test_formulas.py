@@ -1,0 +1,66 @@
+"""Arithmetic on dims: exact where TVM's analyzer would not be, and free where it is ordinary."""
+
+import numpy as np
+import pytest
+
+from relax_onnx import OnnxError, from_onnx
+from relax_onnx_passes import OnnxSemanticsPipeline
+from support import check, ops, parse, random, tuned
+
+CONSTANTS = """int64[1] zero = {0}, int64[1] one = {1}, int64[1] four = {4}, int64[1] minus = {-1},
+    int64[1] down = {-3}, int64[1] top = {9223372036854775807}, int32[1] prime = {1000000007},
+    int32[1] seven = {7}, int32[1] wide = {64}, float[1] two = {2}, float[1] twenty = {20},
+    float[1] far = {16777216}"""
+
+
+def model_with(nodes, outputs="y"):
+    return parse(f"(float[t] x) => ({outputs}) <{CONSTANTS}> {{ n = Shape(x)  {nodes} }}")
+
+
+ENDS = {
+    "float quotient": "f = Cast<to=1>(n)  q = Div(f, two)  k = Cast<to=7>(q)",
+    "over a dim": "f = Cast<to=1>(n)  q = Div(twenty, f)  k = Cast<to=7>(q)",
+    "rounded away": "f = Cast<to=1>(n)  a = Add(f, far)  b = Sub(a, far)  k = Cast<to=7>(b)",
+    "int32 wraps": "i = Cast<to=6>(n)  p = Mul(i, prime)  m = Mod(p, seven)  k = Cast<to=7>(m)",
+    "int64 wraps": "a = Add(n, top)  k = Mod<fmod=1>(a, four)",
+    "largest bound": "k = Min(n, top)",
+    "negative dividend": "d = Sub(four, n)  k = Div(d, four)",
+    "negative divisor": "d = Sub(n, four)  q = Div(d, down)  k = Mod(q, down)",
+    "divisor of either sign": "d = Sub(n, four)  k = Div(n, d)",
+}
+
+
+@pytest.mark.parametrize("nodes", ENDS.values(), ids=ENDS)
+def test_a_computed_end_of_a_slice(nodes):
+    model = model_with(f"{nodes}  y = Slice(x, zero, k)", "y, k")
+    check(model, *({"x": random(t)} for t in (1, 3, 5, 9, 22)))
+
+
+def test_a_remainder_beside_an_inferred_dim_may_be_zero_and_so_copy():
+    model = model_with("""m = Mod(n, four)  d = Sub(four, m)  p = Mod(d, four)
+        shape = Concat<axis=0>(p, minus)  y = Reshape(x, shape)""")
+    check(model, *({"x": random(t)} for t in (3, 6, 8, 9)))
+
+
+def test_a_dim_that_is_zero_cannot_divide():
+    run = tuned(model_with("square = Mul(n, n)  [ratio] y = Div(square, n)"))
+    assert run({"x": random(5)})[0].tolist() == [5]
+    with pytest.raises(OnnxError, match="'ratio': integer division by zero"):
+        run({"x": random(0)})
+
+
+@pytest.mark.parametrize("code", [6, 7])
+def test_ordinary_arithmetic_leaves_no_kernel(code):
+    model = parse(f"""(float[b,s,64] x) => (y) <int64[1] heads = {{4}}> {{
+        all = Shape(x)  narrow = Cast<to={code}>(all)  b, s, c = Split<num_outputs=3>(narrow)
+        h = Cast<to={code}>(heads)  rows = Mul(b, s)  folded = Mul(rows, h)  size = Div(c, h)
+        parts = Concat<axis=0>(folded, size)  shape = Cast<to=7>(parts)  y = Reshape(x, shape)
+    }}""")
+    assert ops(OnnxSemanticsPipeline()(from_onnx(model))) == ["relax.reshape"]
+    check(model, {"x": random(2, 3, 64)})
+
+
+def test_a_size_beyond_int32_is_refused_and_not_wrapped():
+    model = parse("(float[0,t] x) => (y) { n = Shape(x)  [narrow] y = Cast<to=6>(n) }")
+    with pytest.raises(OnnxError, match="'narrow': the size 2147483648 is too large for int32"):
+        tuned(model)({"x": np.empty((0, 2**31), np.float32)})
