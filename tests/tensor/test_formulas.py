@@ -64,3 +64,11 @@ def test_a_size_beyond_int32_is_refused_and_not_wrapped():
     model = parse("(float[0,t] x) => (y) { n = Shape(x)  [narrow] y = Cast<to=6>(n) }")
     with pytest.raises(OnnxError, match="'narrow': the size 2147483648 is too large for int32"):
         tuned(model)({"x": np.empty((0, 2**31), np.float32)})
+
+
+def test_the_known_parts_of_a_shape_stay_known():
+    model = model_with("""f = Cast<to=1>(n)  q = Div(f, two)  half = Cast<to=7>(q)
+        shape = Concat<axis=0>(half, four)  y = ConstantOfShape(shape)""")
+    main = OnnxSemanticsPipeline()(from_onnx(model))["main"]
+    assert main.body.blocks[-1].bindings[-1].var.ty.shape[1] == 4
+    check(model, {"x": random(5)})

@@ -1,6 +1,5 @@
 """The host function that raises `OnnxError` when a condition on dims fails."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -35,17 +34,17 @@ def kernel_for(checks: Sequence[Check]) -> tuple[tirx.PrimFunc, list[tirx.Var]]:
     most = max(len(check.sizes) for check in checks)
     longest = max(len(check.template) for check in checks)
     with loops.collect() as statements:
-        text = _on_stack([longest + most * _MAX_DIGITS + 1], "int8")
-        sizes, length = _on_stack([most + 1], "int64"), _variable(0)
+        text = _on_stack(longest + most * _MAX_DIGITS + 1, "int8")
+        sizes, length = _on_stack(most + 1, "int64"), _variable(0)
         for check in checks:
-            with loops.when(sc.all_of(sc.equal(length.value, 0), sc.negate(check.condition))):
+            with loops.when(sc.all_of(sc.equal(length[0], 0), sc.negate(check.condition))):
                 template = tvm.ir.StringImm(check.template.decode())
                 _call("strcpy", tirx.address_of(text[0]), template, ty=_ADDRESS)
-                length.value = len(check.template)
+                length[0] = len(check.template)
                 for position, size in enumerate(reversed(check.sizes)):
                     sizes[position] = size
-        with loops.when(length.value > 0):
-            message = tirx.address_of(text[_fill_in(text, length.value, sizes)])
+        with loops.when(length[0] > 0):
+            message = tirx.address_of(text[_fill_in(text, length[0], sizes)])
             _call("TVMFFIErrorSetRaisedFromCStr", tvm.ir.StringImm("OnnxError"), message)
             loops.add(tirx.Evaluate(tirx.tvm_throw_last_error()))
     symbols = list(dict.fromkeys(symbol for check in checks for symbol in check.symbols))
@@ -61,8 +60,8 @@ def _fill_in(text: loops.Buffer, length: Dim, sizes: loops.Buffer) -> Dim:
     start, used = _variable(text.shape[0]), _variable(0)
 
     def prepend(character: Scalar) -> None:
-        start.value = start.value - 1
-        text[start.value] = character
+        start[0] = start[0] - 1
+        text[start[0]] = character
 
     prepend(0)
     with loops.loop(length) as i:
@@ -70,32 +69,32 @@ def _fill_in(text: loops.Buffer, length: Dim, sizes: loops.Buffer) -> Dim:
         with loops.when(sc.not_equal(character, ord(_BLANK))):
             prepend(character)
         with loops.otherwise():
-            size, end = loops.let(sizes[used.value]), loops.let(start.value)
+            size, end = loops.let(sizes[used[0]]), loops.let(start[0])
             rest = _variable(size)
-            with loops.repeat_while(sc.any_of(sc.not_equal(rest.value, 0), start.value >= end)):
-                prepend(ord("0") + sc.absolute(tirx.truncmod(rest.value, 10)))
-                rest.value = tirx.truncdiv(rest.value, 10)
+            with loops.repeat_while(sc.any_of(sc.not_equal(rest[0], 0), start[0] >= end)):
+                prepend(ord("0") + sc.absolute(tirx.truncmod(rest[0], 10)))
+                rest[0] = tirx.truncdiv(rest[0], 10)
             with loops.when(size < 0):
                 prepend(ord("-"))
-            used.value = used.value + 1
-    return start.value
+            used[0] = used[0] + 1
+    return start[0]
 
 
 _ADDRESS = tvm.ir.PointerType(tvm.ir.PrimType("void"))
 
 
-def _on_stack(shape: Sequence[int], dtype: str) -> loops.Buffer:
+def _on_stack(count: int, dtype: str) -> loops.Buffer:
     """For scratch memory TVM would ask a device, and would shrink what only `strcpy` writes."""
-    buffer = loops.Buffer(shape, dtype, "stack")
-    words = sc.ceildiv(math.prod(shape) * np.dtype(dtype).itemsize, 8)
+    buffer = loops.Buffer([count], dtype, "stack")
+    words = sc.ceildiv(count * np.dtype(dtype).itemsize, 8)
     address = tirx.tvm_stack_alloca("shape", words)
     loops.add(tirx.DeclBuffer(buffer.var, data=address))
     return buffer
 
 
 def _variable(initial: Dim) -> loops.Buffer:
-    variable = _on_stack([], "int64")
-    variable.value = initial
+    variable = _on_stack(1, "int64")
+    variable[0] = initial
     return variable
 
 

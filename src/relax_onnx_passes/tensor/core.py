@@ -39,6 +39,7 @@ class Tensor(Value):
 
     __array_ufunc__ = None  # `np.float32(2) * x` is ours to compute
     bounds: Bounds | None = None  # of positions, so that using them as indices needs no kernel
+    parts: Sequence[Tensor] = ()  # of a joined vector, so that those that are known stay so
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ _HUGE = 1 << 62
 
 # A formula that could overflow is kept if that takes dims that multiply to more than this.
 _INT32_ELEMENTS = 1 << 18
-_INT64_ELEMENTS = 1 << 31
+_INT64_ELEMENTS = 1 << 24
 
 
 def apply(

@@ -1,5 +1,6 @@
 """Reading a tensor's elements as dims, and checking them, whenever they become known."""
 
+from collections.abc import Callable
 from typing import cast
 
 import numpy as np
@@ -20,9 +21,23 @@ MAX_RUNTIME_ELEMENTS = 4096
 
 def read_ints(x: Tensor) -> list[Dim]:
     """The elements of `x`, whose count must be static, as ints or expressions."""
-    x = x.astype(np.int64)
-    if x.known is not None and x.known.size <= MAX_RUNTIME_ELEMENTS:
-        return x.known.ravel().tolist()
+    if x.parts:
+        return [item for part in x.parts for item in read_ints(part)]
+    wide = x.astype(np.int64)
+    if wide.known is not None and wide.known.size <= MAX_RUNTIME_ELEMENTS:
+        return wide.known.ravel().tolist()
+    return _once("ints", x, lambda: _read_signed(wide))
+
+
+def _once(purpose: str, x: Tensor, read: Callable[[], list[Dim]]) -> list[Dim]:
+    """Reading a tensor twice gives the same variables, which are known to be equal."""
+    memo = current().memo
+    if (purpose, x) not in memo:
+        memo[purpose, x] = read()
+    return list(cast(list[Dim], memo[purpose, x]))
+
+
+def _read_signed(x: Tensor) -> list[Dim]:
     count = _static_count(x)
     flat = x.reshape([count])
 
@@ -37,9 +52,16 @@ def read_ints(x: Tensor) -> list[Dim]:
 
 def read_sizes(x: Tensor, what: str = "a size") -> list[Dim]:
     """Like `read_ints` for elements that must not be negative, and simpler for it."""
-    x = x.astype(np.int64)
-    require((x >= 0) & (x <= MAX_DIM), f"{what} is negative or too large")
-    return read_ints(x) if x.known is not None else _to_symbols(x.reshape([_static_count(x)]))
+    if x.parts:
+        return [item for part in x.parts for item in read_sizes(part, what)]
+
+    def read() -> list[Dim]:
+        wide = x.astype(np.int64)
+        count = _static_count(wide)
+        require((wide >= 0) & (wide <= MAX_DIM), f"{what} is negative or too large")
+        return read_ints(wide) if wide.known is not None else _to_symbols(wide.reshape([count]))
+
+    return read() if x.known is not None else _once("sizes", x, read)
 
 
 def read_axes(x: Tensor, rank: int) -> list[Dim]:

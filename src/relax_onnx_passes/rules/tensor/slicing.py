@@ -26,7 +26,11 @@ def concat_with_default_axis(*inputs: Value, axis: int = 1) -> Value:
 
 @lower("Concat", 4, 13, widen=False)
 def concat(*inputs: Tensor, axis: int) -> Tensor:
-    return op.concat(inputs, axis)
+    joined = op.concat(inputs, axis)
+    is_shape = joined.ndim == 1 and joined.dtype == np.int64 and dims.is_static(joined.size)
+    if is_shape and joined not in inputs and any(x.known is not None for x in inputs):
+        joined.parts = inputs if joined.known is None else ()
+    return joined
 
 
 @upgrade("Split", 1, 11)
