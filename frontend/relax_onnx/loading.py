@@ -15,6 +15,9 @@ from relax_onnx_passes.dialect import dtypes
 StoredTensor = onnx.TensorProto | onnx.SparseTensorProto
 
 _LFS_POINTER = b"version https://git-lfs"
+_ORT_FORMAT = b"ORTM"
+_LIBRARIES = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"MZ\x90\x00")  # Linux, macOS, Windows
+_HEAD = 32  # the bytes that tell these apart
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,10 @@ class Model:
 
     def read(self, tensor: StoredTensor) -> np.ndarray:
         """A tensor's value. External data is mapped, which costs no copy and has no size limit."""
-        if not _is_external(tensor):
+        if not is_external(tensor):
             return dtypes.from_proto(tensor)
         assert isinstance(tensor, onnx.TensorProto)
-        dtype, data = dtypes.from_code(tensor.data_type), self._external_bytes(tensor)
+        dtype, data = dtypes.from_code(tensor.data_type), self.external_bytes(tensor)
         if dtypes.bits(dtype) >= 8:
             return data.view(dtype).reshape(tuple(tensor.dims))
         packed = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, name=tensor.name)
@@ -38,12 +41,12 @@ class Model:
 
     def embed(self, tensor: onnx.TensorProto) -> None:
         """Move a tensor's external data, if it has any, into the tensor."""
-        if _is_external(tensor):
-            tensor.raw_data = self._external_bytes(tensor).tobytes()
+        if is_external(tensor):
+            tensor.raw_data = self.external_bytes(tensor).tobytes()
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
 
-    def _external_bytes(self, tensor: onnx.TensorProto) -> np.ndarray:
+    def external_bytes(self, tensor: onnx.TensorProto) -> np.ndarray:
         fields = {entry.key: entry.value for entry in tensor.external_data}
         location = fields.get("location", "")
         try:
@@ -52,7 +55,7 @@ class Model:
             offset, length = int(fields.get("offset", 0)), int(fields.get("length", 0)) or size
             if min([offset, *tensor.dims]) < 0 or length != size:
                 raise ValueError(f"{length} bytes at {offset} do not fit {list(tensor.dims)}")
-            _refuse_lfs_pointer(file)
+            _refuse_lfs_pointer(_head(file))
             if (available := file.stat().st_size) < offset + size:
                 raise ValueError(f"it has {available} bytes, but {offset + size} are needed")
             if not size:
@@ -66,7 +69,7 @@ class Model:
 
     def _locate(self, location: str) -> Path:
         if self.path is None:
-            raise ValueError("a ModelProto has no folder; pass the model's path instead")
+            raise ValueError("a model in memory has no folder; pass the model's path instead")
         file = (self.path.parent / location).resolve()
         # A download cache keeps the model and its data as links into one other folder.
         folders = (self.path.parent.resolve(), self.path.resolve().parent)
@@ -77,7 +80,7 @@ class Model:
         return file
 
 
-ModelSource = str | os.PathLike[str] | onnx.ModelProto | Model
+ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | Model
 
 
 def load_model(source: ModelSource) -> Model:
@@ -85,42 +88,66 @@ def load_model(source: ModelSource) -> Model:
         return source
     if isinstance(source, onnx.ModelProto):
         model = Model(source)
+    elif isinstance(source, bytes):
+        model = Model(_parse(source, "the model's bytes"))
     elif isinstance(source, str | os.PathLike):
-        model = Model(_parse(Path(source)), Path(source))
+        model = Model(_parse(Path(source), source), Path(source))
     else:
-        raise OnnxError(f"a model must be a path or a ModelProto, not {type(source).__name__}")
+        raise OnnxError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
     for tensor in _inner_tensors(model.proto):
         model.embed(tensor)
     return model
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def _parse(source: Path | bytes, name: object) -> onnx.ModelProto:
     try:
-        _refuse_lfs_pointer(path)
+        head = source[:_HEAD] if isinstance(source, bytes) else _head(source)
+        _refuse_lfs_pointer(head)
+        _refuse_other_formats(head)
     except (OSError, ValueError) as error:
-        raise OnnxError(f"cannot load {path}: {_reason(error)}") from None
+        raise OnnxError(f"cannot load {name}: {_reason(error)}") from None
     try:
-        proto = onnx.load(path, load_external_data=False)
+        if isinstance(source, bytes):
+            proto = onnx.load_from_string(source)
+        else:
+            proto = onnx.load(source, load_external_data=False)
     except Exception as error:  # each format's parser has errors of its own
         raise OnnxError(
-            f"cannot load {path}: it is truncated, or not an ONNX model ({error})"
+            f"cannot load {name}: it is truncated, or not an ONNX model ({error})"
         ) from None
     if not proto.HasField("graph"):
-        raise OnnxError(f"cannot load {path}: it holds no graph")
+        raise OnnxError(f"cannot load {name}: it holds no graph")
     return proto
 
 
-def _refuse_lfs_pointer(path: Path) -> None:
+def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ValueError("it is a Git LFS pointer; fetch the real file with `git lfs pull`")
+        return file.read(_HEAD)
+
+
+def _refuse_lfs_pointer(head: bytes) -> None:
+    if head.startswith(_LFS_POINTER):
+        raise ValueError("it is a Git LFS pointer; fetch the real file with `git lfs pull`")
+
+
+def _refuse_other_formats(head: bytes) -> None:
+    if head[4:8] == _ORT_FORMAT:
+        raise ValueError(
+            "it is in ONNX Runtime's own .ort format, which holds that engine's kernels; "
+            "use the .onnx file that it was converted from"
+        )
+    if head.startswith(_LIBRARIES):
+        raise ValueError(
+            "it is a compiled library, not a model; open one that Session.save wrote "
+            "with Session.load, `relax-onnx run` or `relax-onnx bench`"
+        )
 
 
 def _reason(error: Exception) -> str:
     return str(getattr(error, "strerror", None) or error)
 
 
-def _is_external(tensor: StoredTensor) -> bool:
+def is_external(tensor: StoredTensor) -> bool:
     return isinstance(tensor, onnx.TensorProto) and tensor.data_location == tensor.EXTERNAL
 
 

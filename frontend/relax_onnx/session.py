@@ -2,56 +2,43 @@
 
 from __future__ import annotations
 
+import copy
+import io
 import os
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import onnx
-
-from relax_onnx.compiler import Compilation, targets
-from relax_onnx.importer import ShapeDict, from_onnx
+from relax_onnx import fingerprints
+from relax_onnx.cache import Cache
 from relax_onnx.loading import ModelSource
-from relax_onnx.runtime import library, threads
+from relax_onnx.recipe import Declared, Recipe, Variant, unranked_inputs
+from relax_onnx.runtime import library, targets, threads
+from relax_onnx.runtime.description import ModelMetadata, NodeArg
 from relax_onnx.runtime.program import Program
-from relax_onnx.runtime.values import check_feeds
-from relax_onnx_passes import OnnxError, Rule
-from relax_onnx_passes.dialect import dtypes
-from relax_onnx_passes.dialect.signature import Port, Signature
+from relax_onnx.variants import Variants
+from relax_onnx_passes import OnnxError
 
-
-@dataclass(frozen=True)
-class NodeArg:
-    """An input or an output, as ONNX Runtime describes one."""
-
-    name: str
-    type: str  # such as "tensor(float)" or "seq(tensor(int64))"
-    shape: list[int | str | None]
-
-    @staticmethod
-    def of(port: Port) -> NodeArg:
-        name = port.type.dtype
-        if name in dtypes.NAMES:
-            name = onnx.TensorProto.DataType.Name(dtypes.to_code(dtypes.from_name(name))).lower()
-        text = f"tensor({name})"
-        for container in reversed(port.type.containers):
-            text = f"{'seq' if container == 'sequence' else container}({text})"
-        shape = () if "sequence" in port.type.containers else port.type.shape or ()
-        return NodeArg(port.name, text, list(shape))
+if TYPE_CHECKING:
+    from relax_onnx.importer import ShapeDict
+    from relax_onnx_passes import Rule
 
 
 class Session:
-    """A compiled model. Several threads may run it at once.
+    """A compiled model. Several threads may run it at once, and it may be pickled.
 
     Args:
-        model: A path or a `ModelProto`.
+        model: A path, a file's bytes or a `ModelProto`.
         shape_dict: Shapes that replace the declared ones, by input name. A string is a named dim.
         target: A CPU's name, "cuda", or any LLVM or CUDA target of TVM's. By default this CPU.
-        num_threads: The threads of one run. By default `TVM_NUM_THREADS`, or else every core.
+        num_threads: The threads of one run. By default `TVM_NUM_THREADS`, `OMP_NUM_THREADS`, or
+            else every usable core.
         preserve_nan: Whether Relu, Clip, Sign, Max and Min give NaN for NaN.
         rules: Rules for operators of your own, or to use in place of the built-in ones.
+        cache: A folder that keeps compiled models, or True for the user's own.
+        trust_dim_names: Whether to compile for dims of one name being equal, and compile again if
+            a feed disagrees. Otherwise the one program takes any sizes.
 
     Raises:
         OnnxError: The model is invalid or unsupported.
@@ -65,43 +52,62 @@ class Session:
         num_threads: int | None = None,
         preserve_nan: bool = True,
         rules: Sequence[Rule] = (),
+        *,
+        cache: bool | str | os.PathLike[str] = False,
+        trust_dim_names: bool = True,
     ) -> None:
-        self.num_threads = threads.resolve(num_threads)
-        options = (targets.resolve(target), preserve_nan, tuple(rules))
-        compilation = Compilation(from_onnx(model, shape_dict))
-        self.signature = compilation.signature
-        self._code: Program | _ProgramsByRank
-        if not unranked_inputs(self.signature):
-            self._code = compilation.finish(*options)
-            return
+        threads.resolve(num_threads)
+        target_json = str(targets.resolve(target))
         source = Path(model).absolute() if isinstance(model, str | os.PathLike) else model
+        recipe = Recipe(
+            source,
+            fingerprints.of_model(source),
+            dict(shape_dict or {}),
+            target_json,
+            preserve_nan,
+            tuple(rules),
+            trust_dim_names,
+            Cache.chosen(cache),
+        )
+        self._start(recipe.build(Variant(), {}), [], recipe, num_threads)
 
-        def compile_for(shapes: ShapeDict) -> Program:
-            return Compilation(from_onnx(source, {**(shape_dict or {}), **shapes})).finish(*options)
-
-        self._code = _ProgramsByRank(unranked_inputs(self.signature), compile_for)
+    def _start(
+        self,
+        first: Program | Declared,
+        others: list[Program],
+        recipe: Recipe | None,
+        num_threads: int | None,
+    ) -> None:
+        if isinstance(first, Program):
+            others = [first, *others]
+            first = Declared(first.manifest.signature, first.manifest.description)
+        self._variants = Variants(first, others, recipe)
+        self._wanted_threads, self.num_threads = num_threads, threads.resolve(num_threads)
+        self.signature = first.signature
+        self._positions = {port.name: at for at, port in enumerate(self.signature.outputs)}
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], num_threads: int | None = None) -> Session:
         """The session that `save` wrote. A library is native code: load only one that you trust."""
         session = cls.__new__(cls)
-        session.num_threads = threads.resolve(num_threads)
-        session._code = library.load(Path(path))
-        session.signature = session._code.manifest.signature
+        first, *others = library.load(Path(path))
+        session._start(first, others, None, num_threads)
         return session
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one shared library with the weights and the signature, whole or not at all."""
-        if not isinstance(self._code, Program):
-            name = next(iter(unranked_inputs(self.signature).values()))
-            raise OnnxError(f"the input {name!r} declares no shape; give one in shape_dict")
-        library.save(self._code, Path(path))
+        """Write one shared library with every variant compiled so far, whole or not at all."""
+        if unranked := unranked_inputs(self.signature):
+            raise OnnxError(f"the input {unranked[0]!r} declares no shape; give one in shape_dict")
+        library.save([*self._variants.programs], Path(path))
 
     def get_inputs(self) -> list[NodeArg]:
         return [NodeArg.of(port) for port in self.signature.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
         return [NodeArg.of(port) for port in self.signature.outputs]
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return copy.deepcopy(self._variants.description.metadata)
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or all of them for None. The caller owns them.
@@ -112,46 +118,62 @@ class Session:
         Raises:
             OnnxError: A feed does not fit the model, or a node cannot compute on these values.
         """
-        positions = self._positions(output_names) if output_names else None
-        inputs = check_feeds(self.signature, feeds)
-        outputs = self.program_for(inputs).run(inputs, self.num_threads)
+        return self._run(output_names, feeds, ())
+
+    def _run(
+        self, names: Sequence[str] | None, feeds: Mapping[str, Any], overridable: Collection[str]
+    ) -> list[Any]:
+        positions = self._positions_of(names) if names else None
+        program, arguments = self._variants.select(feeds, overridable)
+        try:
+            outputs = program.run(arguments, self.num_threads)
+        except OnnxError as error:
+            raise self._variants.explained(error, feeds) from None
         return outputs if positions is None else [outputs[position] for position in positions]
 
     def program_for(self, inputs: Sequence[Any]) -> Program:
-        """The code that runs these checked inputs."""
-        return self._code if isinstance(self._code, Program) else self._code.get(inputs)
+        """The code that runs these inputs, which are in the graph's order."""
+        if not inputs and self._variants.programs:
+            return self._variants.programs[0]
+        names = (port.name for port in self.signature.inputs)
+        return self._variants.select(dict(zip(names, inputs)))[0]
 
-    def _positions(self, wanted: Sequence[str]) -> list[int]:
-        names = [port.name for port in self.signature.outputs]
-        if isinstance(wanted, str):
-            raise OnnxError(f"output_names must be a list or None, not the string {wanted!r}")
-        for name in wanted:
-            if name not in names:
-                raise OnnxError(f"the model has no output {name!r}; its outputs are {names}")
-        return [names.index(name) for name in wanted]
+    def _positions_of(self, names: Sequence[str]) -> list[int]:
+        if isinstance(names, str):
+            raise OnnxError(f"output_names must be a list or None, not the string {names!r}")
+        try:
+            return [self._positions[name] for name in names]
+        except (KeyError, TypeError):
+            known = list(self._positions)
+            name = next(name for name in names if name not in known)
+            raise OnnxError(f"the model has no output {name!r}; its outputs are {known}") from None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The compiled code, and the model too if other feeds may need another variant."""
+        variants, code = self._variants, io.BytesIO()
+        if programs := [*variants.programs]:
+            try:
+                library.write(programs, code)
+            except (OnnxError, OSError) as error:
+                raise OnnxError(f"cannot pickle the session: {error}") from None
+        recipe = variants.recipe
+        if recipe and recipe.rules and programs:  # their functions may have no name to go by
+            recipe = None
+        changed = self.num_threads != threads.resolve(self._wanted_threads)
+        return {
+            "declared": Declared(variants.signature, variants.description),
+            "code": code.getvalue(),
+            "recipe": recipe and replace(recipe, cache=None),
+            "uses_cache": bool(recipe and recipe.cache),
+            "num_threads": self.num_threads if changed else self._wanted_threads,
+        }
 
-def unranked_inputs(signature: Signature) -> dict[int, str]:
-    """The tensor inputs that declare no shape, by position."""
-    return {
-        position: port.name
-        for position, port in enumerate(signature.inputs)
-        if port.type.shape is None and not port.type.containers and port.type.dtype in dtypes.NAMES
-    }
-
-
-class _ProgramsByRank:
-    """Compiles a model whose inputs declare no shape, once for each set of ranks it is fed."""
-
-    def __init__(self, names: dict[int, str], compile_for: Callable[[ShapeDict], Program]) -> None:
-        self._names, self._compile_for = names, compile_for
-        self._programs: dict[tuple[int, ...], Program] = {}
-        self._lock = threading.Lock()
-
-    def get(self, inputs: Sequence[Any]) -> Program:
-        ranks = tuple(inputs[position].ndim for position in self._names)
-        with self._lock:
-            if ranks not in self._programs:
-                shapes = {name: [None] * rank for name, rank in zip(self._names.values(), ranks)}
-                self._programs[ranks] = self._compile_for(shapes)
-            return self._programs[ranks]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        try:
+            programs = library.read(io.BytesIO(state["code"]), {}) if state["code"] else []
+        except OnnxError as error:
+            raise OnnxError(f"cannot unpickle the session: {error}") from None
+        recipe = state["recipe"] and replace(
+            state["recipe"], cache=Cache.chosen(state["uses_cache"])
+        )
+        self._start(state["declared"], programs, recipe, state["num_threads"])

@@ -54,7 +54,7 @@ def test_every_kind_of_feed(add):
         ({"a": X, "b": X.astype("f8")}, "'b' must be of type float32, not float64"),
         ({"a": X, "b": X[0]}, "'b' must have rank 2"),
         ({"a": X, "b": X[:, :2]}, r"'b'.*not \[2, 2\]"),
-        ({"a": X, "b": X[:1]}, "'N' is 1 in the input 'b', but 2 in 'a'"),
+        ({"a": X, "b": random(3, 3)}, "'N' is 3 in the input 'b', but 2 in 'a'"),
         ({"a": X, "b": None}, "'b'"),
         ([X, X], "must be a dict"),
     ],
@@ -118,7 +118,6 @@ class TestProcess:
         cores, feeds = os.sched_getaffinity(0), dict.fromkeys("ab", random(100_000, 3))
         session = Session(parse(ADD), num_threads=2)
         session.run(None, feeds)
-        assert tvm.runtime.num_threads() == min(2, len(cores)) or len(cores) == 1
         assert os.sched_getaffinity(0) == cores
         child = multiprocessing.get_context("fork").Process(target=session.run, args=(None, feeds))
         child.start()

@@ -1,13 +1,21 @@
 """From a model to a program that is ready to run."""
 
+import contextlib
 import gc
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from relax_onnx.compiler import analysis, gpu
-from relax_onnx.runtime import hardware, manifest, memory
+from relax_onnx.compiler.constants import Extraction
+from relax_onnx.compiler.description import describe
+from relax_onnx.importer import ShapeDict, from_onnx
+from relax_onnx.loading import Model
+from relax_onnx.runtime import hardware, manifest, memory, weights
 from relax_onnx.runtime.manifest import Manifest
 from relax_onnx.runtime.program import Program
 from relax_onnx_passes import OnnxError, OnnxSemanticsPipeline, OptimizeForCPU, Rule
@@ -18,39 +26,52 @@ _LARGE_WEIGHTS = 16 << 20  # in bytes
 
 
 class Compilation:
-    """Holds one stage of a model at a time, so that its weights exist at most twice."""
+    """Holds one stage of a model at a time, so that its weights exist at most twice.
 
-    def __init__(self, raw: tvm.IRModule) -> None:
+    One thread at a time may use the compiler, since `BlockBuilder` keeps one stack for all.
+    """
+
+    def __init__(self, model: Model, shapes: ShapeDict) -> None:
+        raw = from_onnx(model, shapes)
         signature = Signature.of(raw)
         assert signature is not None
-        self.signature = signature
+        self.signature, self.description = signature, describe(model.proto)
         self._mod = raw
         self._is_large = analysis.constant_bytes(raw) > _LARGE_WEIGHTS
 
-    def finish(
-        self, target: tvm.target.Target, preserve_nan: bool, rules: Sequence[Rule]
-    ) -> Program:
-        is_cpu = target.kind.name == "llvm"
-        try:
+    def lower(self, preserve_nan: bool, rules: Sequence[Rule]) -> None:
+        with blaming_tvm("lower the model"):
             self._advance(OnnxSemanticsPipeline(preserve_nan, rules))
+
+    def fingerprint(self) -> int:
+        """Changes with the module as it is now."""
+        return int(tvm_ffi.structural_hash(self._mod))
+
+    def finish(self, target: tvm.target.Target, known: weights.Store) -> Program:
+        """The program shares the weights that are `known`."""
+        is_cpu = target.kind.name == "llvm"
+        with blaming_tvm(f"compile the model for {target.kind}"):
             self._advance(OptimizeForCPU(target) if is_cpu else gpu.Schedule(target))
-            description = self._describe(target)
-            self._advance(lambda mod: _with_manifest(mod, description))
+            described, store = self._describe(target), known
+            if is_cpu:
+                extraction = Extraction()
+                self._advance(extraction.apply)
+                self._collect()
+                described = replace(described, weights=tuple(extraction.positions))
+                store = extraction.move_data(known)
+            self._advance(lambda mod: _with_manifest(mod, described))
             executable = (compile_optimized if is_cpu else gpu.compile_scheduled)(self._mod, target)
-            program = Program(executable.mod, description)
-        except OnnxError as error:
-            raise OnnxError(str(error)) from error.__cause__
-        except Exception as error:
-            reason = str(error).strip() or type(error).__name__
-            raise OnnxError(f"TVM cannot compile the model for {target.kind}: {reason}") from error
         if self._is_large:
-            memory.trim_heap()
-        return program
+            memory.trim_malloc()
+        return Program(executable.mod, described, store)
 
     def _advance(self, stage: tvm.transform.Pass) -> None:
+        self._collect()
+        self._mod = stage(self._mod)
+
+    def _collect(self) -> None:
         if self._is_large:  # the last stage's input may live on in a reference cycle
             gc.collect()
-        self._mod = stage(self._mod)
 
     def _describe(self, target: tvm.target.Target) -> Manifest:
         is_cpu = target.kind.name == "llvm"
@@ -61,14 +82,26 @@ class Compilation:
             hardware.architecture(host),
             hardware.features(host),
             analysis.fresh_outputs(self._mod["main"], len(self.signature.outputs)),
-            # A loop can ask for a new size on each trip, and the pool would keep them all.
-            "naive" if is_cpu and analysis.has_recursion(self._mod) else "pooled",
             analysis.kernel_nodes(self._mod),
+            self.description,
+            weights=None,
+            feed_alignment=1 if is_cpu else weights.ALIGNMENT,
         )
 
 
-def _with_manifest(mod: tvm.IRModule, description: Manifest) -> tvm.IRModule:
+@contextlib.contextmanager
+def blaming_tvm(task: str) -> Iterator[None]:
+    try:
+        yield
+    except OnnxError as error:
+        raise OnnxError(str(error)) from error.__cause__
+    except Exception as error:
+        reason = str(error).strip() or type(error).__name__
+        raise OnnxError(f"TVM cannot {task}: {reason}") from error
+
+
+def _with_manifest(mod: tvm.IRModule, described: Manifest) -> tvm.IRModule:
     builder = relax.BlockBuilder(mod)
     with builder.function(manifest.FUNCTION, []):
-        builder.emit_func_output(tvm.ir.StringImm(description.to_json()))
+        builder.emit_func_output(tvm.ir.StringImm(json.dumps(described.to_fields())))
     return builder.get()

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-import networkx as nx
 import tvm
 from tvm import relax
 
@@ -52,15 +51,6 @@ def kernel_nodes(mod: tvm.IRModule) -> dict[str, list[str]]:
             if kernel := called_kernel(binding.value):
                 nodes[str(kernel.name_hint)].append(node_name(binding.var))
     return dict(nodes)
-
-
-def has_recursion(mod: tvm.IRModule) -> bool:
-    calls = nx.DiGraph()
-    for caller, function in functions(mod).items():
-        calls.add_edges_from(
-            (caller, callee) for callee in relax.analysis.all_global_vars(function)
-        )
-    return not nx.is_directed_acyclic_graph(calls)
 
 
 def fresh_outputs(main: relax.Function, count: int) -> tuple[bool, ...]:

@@ -11,7 +11,6 @@ import tvm
 
 from relax_onnx.diagnosis.engines import Feeds, ort_session
 from relax_onnx.loading import Model
-from relax_onnx.runtime.values import check_feeds
 from relax_onnx.session import Session
 
 WARM_UP_RUNS = 2
@@ -62,8 +61,8 @@ def ort_latency(model: Model | None, feeds: Feeds, threads: int, runs: int | Non
 
 def kernel_times(session: Session, feeds: Feeds, runs: int = MIN_RUNS) -> list[KernelTime]:
     """Slowest first, each at its best over `runs`. A fused kernel counts for its main node."""
-    inputs = check_feeds(session.signature, feeds)
-    program = session.program_for(inputs)
+    program = session.program_for([feeds.get(port.name) for port in session.signature.inputs])
+    arguments = program.boundary.arguments(feeds)
     machine, device = program.new_machine(), tvm.device(program.manifest.device)
     nodes = program.manifest.kernel_nodes
     calls: dict[str, list[float]] = defaultdict(list)
@@ -74,11 +73,11 @@ def kernel_times(session: Session, feeds: Feeds, runs: int = MIN_RUNS) -> list[K
             now = time.perf_counter()
             calls[symbol].append(now if before else now - calls[symbol].pop())
 
-    machine.set_instrument(instrument)
+    machine["set_instrument"](instrument)
     best: dict[tuple[str, str], float] = {}
     for _ in range(runs):
         calls.clear()
-        program.call(machine["main"], inputs, session.num_threads)
+        program.call(machine["main"], arguments, session.num_threads)
         for key, seconds in _by_node(calls, nodes).items():
             best[key] = min(seconds, best.get(key, seconds))
     total = sum(best.values())

@@ -1,30 +1,33 @@
-"""A program as one shared library."""
+"""Programs in one file, which is also a shared library that TVM can load.
 
-import contextlib
+Format 2 is the first program's code, all weights, the other programs' code, an index in JSON, and
+a footer with a checksum. Format 1 is code alone, with the weights as its constants.
+"""
+
 import json
-import mmap
 import os
-import re
 import struct
-import tempfile
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import IO, Any
 
-import tvm_ffi
+from blake3 import blake3
 
 from relax_onnx.files import writing
-from relax_onnx.runtime import hardware
+from relax_onnx.runtime import linking, weights
+from relax_onnx.runtime.linking import Image
 from relax_onnx.runtime.manifest import FORMAT_KEY, Manifest
 from relax_onnx.runtime.program import Program
 from relax_onnx_passes import OnnxError
 
+_FOOTER = struct.Struct("<QQ32s8s")  # the weights' start, the index's, the checksum, the magic
+_MAGIC = "RLX-ONNX"
+_MACROS = {"FOOTER_SIZE": _FOOTER.size, "MAGIC": f'"{_MAGIC}"'}
+_CHUNK = 1 << 20  # hashed while it is still in the cache
+
 _MANIFEST_START = f'{{"{FORMAT_KEY}":'.encode()
 _ELF64 = b"\x7fELF\x02\x01"  # little-endian
 _SECTION_TABLE = struct.Struct("<40xQ10xHH")  # its offset, entry size and count, in the header
-_DEBUG_LINE = re.compile(rb"\[[\d:]+\] \S+ Warning: Scope (Saving|Loaded):.*\n")
-_STDERR = 2
-_stderr_lock = threading.Lock()
 
 
 def is_library(path: Path) -> bool:
@@ -32,78 +35,161 @@ def is_library(path: Path) -> bool:
     return path.suffix in (".so", ".dylib", ".dll")
 
 
-def save(program: Program, path: Path) -> None:
+def save(programs: Sequence[Program], path: Path) -> None:
     try:
-        with writing(path, ".so") as draft, _without_debug_lines():
-            if program.image is None:
-                program.module.export_library(str(draft))
-            else:
-                draft.write_bytes(program.image)
-    except OSError as error:
-        raise OnnxError(f"cannot save {path}: {error.strerror or error}") from None
-    except (RuntimeError, ValueError) as error:
-        wanted = program.manifest.architecture
-        linker = "a C++ compiler" if wanted == hardware.architecture() else f"a {wanted} compiler"
-        raise OnnxError(
-            f"cannot save {path}: linking failed; it needs {linker}, which CXX may name\n{error}"
-        ) from None
+        with writing(path, ".so") as draft, draft.open("wb") as file:
+            write(programs, file)
+    except (OSError, OnnxError) as error:
+        raise OnnxError(f"cannot save {path}: {_reason(error)}") from None
 
 
-def load(path: Path) -> Program:
-    """Check the manifest first, since loading a library runs its code."""
+def load(path: Path) -> list[Program]:
     try:
         with path.open("rb") as file:
-            if not file.read(1):
-                raise OnnxError("it is empty")
-            image = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        manifest = _read_manifest(image)
-        if obstacle := manifest.obstacle():
-            raise OnnxError(obstacle)
-        return Program(_open(path), manifest, image)
-    except OSError as error:
-        raise OnnxError(f"cannot load {path}: {error.strerror or error}") from None
-    except (OnnxError, RuntimeError) as error:
-        raise OnnxError(f"cannot load {path}: {error}") from None
+            return read(file, {})
+    except (OSError, OnnxError, RuntimeError) as error:
+        raise OnnxError(f"cannot load {path}: {_reason(error)}") from None
 
 
-def _read_manifest(image: mmap.mmap) -> Manifest:
-    if image[: len(_ELF64)] == _ELF64 and _is_truncated(image):
+def _reason(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error)
+
+
+def image_of(program: Program) -> Image:
+    """Links the program, the first time."""
+    if program.image is None:
+        program.image = linking.link(program.module, program.manifest, _MACROS)
+    return program.image
+
+
+def write(programs: Sequence[Program], file: IO[bytes], label: str = "") -> None:
+    first, *others = images = [image_of(program).data for program in programs]
+    manifests = [program.manifest for program in programs]
+    store = {digest: data for program in programs for digest, data in program.store.items()}
+    checksum = blake3()
+
+    def put(data: Any) -> None:
+        checksum.update(data)
+        file.write(data)
+
+    def put_aligned(data: Any) -> None:
+        put(data)
+        put(bytes(-len(data) % weights.ALIGNMENT))
+
+    put_aligned(memoryview(first))
+    weights_start = file.tell()
+    for digest in weights.lay_out(_all_weights(manifests))[0]:
+        put_aligned(store[digest].data)
+    for image in others:
+        put_aligned(memoryview(image))
+    index_start = file.tell()
+    index = {
+        "label": label,
+        "manifests": [manifest.to_fields() for manifest in manifests],
+        "code_sizes": [*map(len, images)],
+    }
+    put(json.dumps(index).encode())
+    file.write(_FOOTER.pack(weights_start, index_start, checksum.digest(), _MAGIC.encode()))
+
+
+def _all_weights(manifests: Iterable[Manifest]) -> list[weights.Weight]:
+    return [weight for manifest in manifests for weight in manifest.weights or ()]
+
+
+def read(file: IO[bytes], known: weights.Store, label: str | None = None) -> list[Program]:
+    """All is checked before any code runs. Weights that are `known` are shared.
+
+    With a `label`, only a file that was written with it will do.
+    """
+    if not (size := file.seek(0, os.SEEK_END)):
+        raise OnnxError("it is empty")
+    file.seek(end := max(size - _FOOTER.size, 0))
+    weights_start, index_start, checksum, magic = _FOOTER.unpack(file.read().rjust(_FOOTER.size))
+    if magic != _MAGIC.encode():
+        if label is not None:
+            raise OnnxError("it is truncated or damaged")
+        return [_read_format_1(file)]
+    try:
+        file.seek(index_start)
+        index = json.loads(file.read(end - index_start))
+        manifests = [*map(Manifest.from_fields, index["manifests"])]
+        places, weights_size = weights.lay_out(_all_weights(manifests))
+        first_size, *other_sizes = index["code_sizes"]
+        if weights_start + weights_size > size or label not in (None, index["label"]):
+            raise ValueError
+        reader = _Reader(file)
+        images = [Image(reader.chunks(first_size))]
+        if file.tell() != weights_start:
+            raise ValueError
+        fresh = weights.allocate(_all_weights(manifests), known)
+        for digest, place in places.items():
+            reader.fill(fresh.get(digest), place.stop - place.start)
+        images += [Image(reader.chunks(count)) for count in other_sizes]
+        reader.checksum.update(file.read(end - index_start))
+        if reader.checksum.digest() != checksum:
+            raise ValueError
+    except (ValueError, KeyError, TypeError, OverflowError, AttributeError):
+        raise OnnxError("it is damaged: its checksum does not match") from None
+    return [_open(*pair, {**known, **fresh}) for pair in zip(images, manifests)]
+
+
+class _Reader:
+    """Reads a file's aligned parts in order, and hashes just what it hands out."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        file.seek(0)
+        self._file, self.checksum = file, blake3()
+
+    def chunks(self, size: int) -> Iterator[bytes]:
+        for start in range(0, size, _CHUNK):
+            yield self._read(min(size - start, _CHUNK))
+        self._read(-size % weights.ALIGNMENT)
+
+    def fill(self, destination: Any, size: int) -> None:
+        """A `destination` of None skips the part."""
+        start = 0
+        for chunk in self.chunks(size):
+            if destination is not None:
+                destination.data[start : start + len(chunk)] = chunk
+            start += len(chunk)
+
+    def _read(self, size: int) -> bytes:
+        if len(chunk := self._file.read(size)) != size:
+            raise ValueError("the file ends early")
+        self.checksum.update(chunk)
+        return chunk
+
+
+def _open(image: Image, manifest: Manifest, store: weights.Store) -> Program:
+    if obstacle := manifest.obstacle():
+        raise OnnxError(obstacle)
+    program = Program(image.open(manifest), manifest, store, image)
+    program.prepare()
+    return program
+
+
+def _read_format_1(file: IO[bytes]) -> Program:
+    file.seek(0)
+    image = Image(iter(lambda: file.read(_CHUNK), b""))
+    data = image.data
+    if data[: len(_ELF64)] == _ELF64 and _is_truncated(data):
         raise OnnxError("it is truncated")
-    if (start := image.find(_MANIFEST_START)) < 0:
+    if (start := data.find(_MANIFEST_START)) < 0:
         raise OnnxError("it is not a library that Session.save wrote")
     try:
-        text = image[start : image.find(b"\0", start)].decode(errors="replace")
-        return Manifest.from_fields(json.JSONDecoder().raw_decode(text)[0])
+        text = data[start : data.find(b"\0", start)].decode(errors="replace")
+        fields = json.JSONDecoder().raw_decode(text)[0]
+        if fields[FORMAT_KEY] == 2:
+            raise OnnxError("it is truncated or damaged")
+        manifest = Manifest.from_fields(fields)
     except (ValueError, KeyError, TypeError):
         raise OnnxError("its manifest is damaged") from None
+    return _open(image, manifest, {})
 
 
-def _is_truncated(image: mmap.mmap) -> bool:
+def _is_truncated(data: Any) -> bool:
     """The system's loader would die of SIGBUS on such a file."""
-    if len(image) < _SECTION_TABLE.size:
+    if len(data) < _SECTION_TABLE.size:
         return True
-    offset, entry_size, count = _SECTION_TABLE.unpack_from(image)
-    return bool(offset + entry_size * count > len(image))
-
-
-def _open(path: Path) -> tvm_ffi.Module:
-    # For a path that it has open, the loader returns the old code even if the file is new.
-    # TVM also insists on the suffix.
-    with tempfile.TemporaryDirectory() as folder, _without_debug_lines():
-        link = Path(folder, "model.so")
-        link.symlink_to(path.resolve())
-        return tvm_ffi.load_module(os.fspath(link), keep_module_alive=False)
-
-
-@contextlib.contextmanager
-def _without_debug_lines() -> Iterator[None]:
-    """TVM prints a line for each weight that it saves or loads. Anything else is passed on."""
-    with _stderr_lock, tempfile.TemporaryFile() as capture:
-        with open(os.dup(_STDERR), "wb") as stderr:
-            os.dup2(capture.fileno(), _STDERR)
-            try:
-                yield
-            finally:
-                os.dup2(stderr.fileno(), _STDERR)
-                capture.seek(0)
-                stderr.write(_DEBUG_LINE.sub(b"", capture.read()))
+    offset, entry_size, count = _SECTION_TABLE.unpack_from(data)
+    return bool(offset + entry_size * count > len(data))

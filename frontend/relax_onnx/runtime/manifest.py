@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import tvm
 
 from relax_onnx.runtime import hardware
+from relax_onnx.runtime.description import Description
+from relax_onnx.runtime.weights import Weight
 from relax_onnx_passes import OnnxError
 from relax_onnx_passes.dialect.signature import Signature
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FORMAT_KEY = "relax_onnx_format"
 FUNCTION = "relax_onnx_manifest"  # the function that returns the JSON
+
+_FORMAT_1 = {"description": asdict(Description()), "weights": None, "feed_alignment": 64}
 
 
 @dataclass(frozen=True)
@@ -24,28 +28,34 @@ class Manifest:
     architecture: str
     cpu_features: tuple[str, ...]
     fresh_outputs: tuple[bool, ...]  # whether each output has memory that nothing else refers to
-    allocator: str
     kernel_nodes: dict[str, list[str]]  # for each kernel, the ONNX node of each call, in order
+    description: Description
+    weights: tuple[Weight, ...] | None  # None if they are constants of the code
+    feed_alignment: int  # in bytes; what the kernels assume beyond the element's own
 
-    def to_json(self) -> str:
+    def to_fields(self) -> dict[str, Any]:
         versions = {FORMAT_KEY: FORMAT_VERSION, "tvm_version": tvm.__version__}
-        signature = json.loads(self.signature.to_json())
-        return json.dumps({**versions, **vars(self), "signature": signature})
+        return {**versions, **asdict(self), "signature": json.loads(self.signature.to_json())}
 
     @staticmethod
     def from_fields(fields: dict[str, Any]) -> Manifest:
-        if (version := fields[FORMAT_KEY]) != FORMAT_VERSION:
-            raise OnnxError(f"its format version is {version}, but only {FORMAT_VERSION} is known")
+        if (version := fields[FORMAT_KEY]) not in range(1, FORMAT_VERSION + 1):
+            raise OnnxError(f"its format version is {version}; the newest is {FORMAT_VERSION}")
         if _release(saved := fields["tvm_version"]) != _release(tvm.__version__):
             raise OnnxError(f"it was saved with TVM {saved}, but this is TVM {tvm.__version__}")
+        if version == 1:
+            fields = {**_FORMAT_1, **fields}
+        weights = fields["weights"]
         return Manifest(
             Signature.from_json(json.dumps(fields["signature"])),
             fields["device"],
             fields["architecture"],
             tuple(fields["cpu_features"]),
             tuple(fields["fresh_outputs"]),
-            fields["allocator"],
             fields["kernel_nodes"],
+            Description.from_dict(fields["description"]),
+            None if weights is None else tuple(map(Weight.from_dict, weights)),
+            fields["feed_alignment"],
         )
 
     def obstacle(self) -> str | None:

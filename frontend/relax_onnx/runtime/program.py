@@ -1,66 +1,89 @@
 """Compiled code, and the virtual machines that run it."""
 
-import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
-from relax_onnx.runtime import memory, threads
+from relax_onnx.runtime import memory, native, threads, weights
+from relax_onnx.runtime.feeds import Boundary
+from relax_onnx.runtime.linking import Image
 from relax_onnx.runtime.manifest import Manifest
-from relax_onnx.runtime.values import from_vm, to_vm
 from relax_onnx_passes import OnnxError
 
 
 class Program:
-    """Safe to share between threads. `image` is the file that `module` was loaded from, if any."""
+    """Safe to share between threads. `image` is `module` as a shared library, once it has one."""
 
     def __init__(
-        self, module: tvm.runtime.Module, manifest: Manifest, image: mmap.mmap | None = None
+        self,
+        module: tvm.runtime.Module,
+        manifest: Manifest,
+        store: weights.Store,
+        image: Image | None = None,
     ) -> None:
         self.module, self.manifest, self.image = module, manifest, image
+        self.store = {weight.digest: store[weight.digest] for weight in manifest.weights or ()}
         self._gpu = None if manifest.device == "cpu" else tvm.device(manifest.device)
+        self.boundary = Boundary(manifest, self._gpu)
         self._limit = memory.PoolLimit()
-        # A VM serves one run at a time. On the CPU they all share the weights.
-        self._idle = [] if manifest.obstacle() else [self.new_machine()["main"]]
-        weakref.finalize(self, _shut_down, self._idle).atexit = False
+        self._release: Callable[[], object]
+        self._release = memory.release_heap if self._gpu is None else memory.release_pool
+        self._idle: list[Any] = []  # a VM serves one run at a time
+        weakref.finalize(self, _shut_down, self._idle, self._release).atexit = False
 
-    def new_machine(self) -> relax.VirtualMachine:
+    def prepare(self) -> None:
+        """Do now what the first run would, if this machine can run the code."""
+        if not self._idle and not self.manifest.obstacle():
+            self._idle.append(self.new_machine()["main"])
+
+    def new_machine(self) -> tvm_ffi.Module:
         if obstacle := self.manifest.obstacle():
             raise OnnxError(f"the model cannot run here: {obstacle}")
-        return relax.VirtualMachine(self.module, self._gpu or tvm.cpu(), self.manifest.allocator)
+        if self._gpu is not None:
+            return relax.VirtualMachine(self.module, self._gpu).module
+        machine = self.module["vm_load_executable"]()
+        # A VM takes each function from the first import that has it, and only then from TVM.
+        code = list(machine.imports)
+        machine.clear_imports()
+        for part in (
+            weights.provider(self.manifest.weights or (), self.store),
+            native.MODULE,
+            *code,
+        ):
+            machine.import_module(part)
+        cpu = tvm.cpu().dlpack_device_type()
+        machine["vm_initialization"](cpu, 0, relax.VirtualMachine.NAIVE_ALLOCATOR)
+        return machine
 
-    def run(self, inputs: Sequence[Any], num_threads: int) -> list[Any]:
-        """All outputs, for inputs from `check_feeds`."""
+    def run(self, arguments: list[Any], num_threads: int) -> list[Any]:
+        """All outputs, for arguments from `boundary`."""
         try:
             main = self._idle.pop()
         except IndexError:
             main = self.new_machine()["main"]
         try:
-            return self.call(main, inputs, num_threads)
+            return self.call(main, arguments, num_threads)
         finally:
             self._idle.append(main)
 
-    def call(self, main: Any, inputs: Sequence[Any], num_threads: int) -> list[Any]:
+    def call(self, main: Any, arguments: list[Any], num_threads: int) -> list[Any]:
         """`run`, on the `main` of a VM that the caller owns."""
-        signature, gpu = self.manifest.signature, self._gpu
-        threads.use(num_threads)
         try:
-            result = main(*[to_vm(x, port.type, gpu) for x, port in zip(inputs, signature.inputs)])
-            results = [result] if len(signature.outputs) == 1 else result
-            outputs = [
-                from_vm(value, port.type, is_fresh, gpu is not None)
-                for value, port, is_fresh in zip(
-                    results, signature.outputs, self.manifest.fresh_outputs
-                )
-            ]
+            outputs = self.boundary.results(threads.call(num_threads, main, arguments))
         except Exception as error:
-            memory.release()
+            self._release()
             raise _as_onnx_error(error) from None
-        self._limit.note_run(tuple([getattr(x, "shape", None) for x in (*inputs, *outputs)]))
+        if self._gpu is not None:
+            self._limit.note_run(_shapes([*arguments, *outputs]))
         return outputs
+
+
+def _shapes(values: Sequence[Any]) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(getattr(value, "shape", ())) for value in values)
 
 
 def _as_onnx_error(error: Exception) -> OnnxError:
@@ -71,6 +94,6 @@ def _as_onnx_error(error: Exception) -> OnnxError:
     return OnnxError(f"the run failed: {str(error).strip()}")
 
 
-def _shut_down(machines: list[Any]) -> None:
+def _shut_down(machines: list[Any], release: Callable[[], object]) -> None:
     machines.clear()
-    memory.release()
+    release()

@@ -1,66 +1,100 @@
-"""TVM's thread pool. Each Python thread that runs a model has its own."""
+"""How many threads a run takes, and the one pool of workers that all runs share.
+
+TVM's own pool belongs to the calling thread, does not survive a fork, and makes the caller wait for
+every worker, even for one that has no core. threads.ll takes its place during our runs.
+"""
 
 import contextlib
 import functools
 import math
+import numbers
 import os
-import threading
-from pathlib import Path
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
 
-import tvm
-
+from relax_onnx import locks
+from relax_onnx.runtime import native
 from relax_onnx_passes import OnnxError
 
-_ALL_CORES = 1  # TVM's affinity mode
-_configure = tvm.get_global_func("runtime.config_threadpool")
-
-
-class _Pool(threading.local):
-    count = 0  # of the threads in use; 0 before the pool starts
-    has_lost_workers = False
-
-
-_pool = _Pool()
+_SPIN_ROUNDS = 300  # of 64 polls and a yield: about half a millisecond
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def resolve(num_threads: int | None) -> int:
     """`num_threads`, or for None or 0 the environment's setting, or else the usable cores."""
-    if num_threads is not None and (not isinstance(num_threads, int) or num_threads < 0):
+    count = 0 if num_threads is None else num_threads
+    if not isinstance(count, numbers.Integral) or count < 0:
         raise OnnxError(f"num_threads must be a positive integer, not {num_threads!r}")
-    setting = os.environ.get("TVM_NUM_THREADS", "")
-    return num_threads or (int(setting) if setting.isdecimal() else 0) or usable_cores()
+    count = int(count) or _setting("TVM_NUM_THREADS") or _setting("OMP_NUM_THREADS") or 0
+    return min(count or usable_cores(), native.MAX_WORKERS + 1)
+
+
+def _setting(name: str) -> int | None:
+    text = os.environ.get(name, "").partition(",")[0].strip()  # OpenMP allows a list
+    return int(text) if text.isdecimal() else None
 
 
 def usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _container_quota() or cores or 1)
+    return min([cores or 1, *container_quotas(_CGROUPS, _MEMBERSHIP)])
 
 
 @functools.cache
-def _container_quota() -> int | None:
+def container_quotas(root: Path, membership: Path) -> list[int]:
+    """The limits, in cores, of this process's control groups and of those above them."""
+    quotas = []
+    for folder in _cpu_groups(root, membership):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # v2, v1
+            with contextlib.suppress(OSError, ValueError):
+                quota, period = " ".join((folder / name).read_text() for name in names).split()
+                quotas.append(math.ceil(max(int(quota), 0) / int(period)))
+    return [quota for quota in quotas if quota]
+
+
+def _cpu_groups(root: Path, membership: Path) -> Iterator[Path]:
     with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota) / int(period))
-    return None
+        for line in membership.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                group = PurePosixPath(path).relative_to("/")
+                mount = root / "cpu" if controllers else root
+                yield from (mount / level for level in (group, *group.parents))
 
 
-def use(count: int) -> None:
-    """Run the calling thread's parallel loops on `count` threads."""
-    if _pool.count == count:
-        return
-    # Otherwise TVM pins the caller to core 0, and child processes inherit the pin.
-    os.environ.setdefault("TVM_BIND_THREADS", "0")
-    # The first list of cores fixes the pool's size for good. Only its length matters.
-    cores = [str(core) for core in range(max(count, usable_cores()))]
-    _configure(_ALL_CORES, 1 if _pool.has_lost_workers else count, cores)
-    _pool.count = count
+class _Pool:
+    def __init__(self) -> None:
+        rounds = _setting("TVM_THREAD_POOL_SPIN_COUNT")
+        native.MODULE["install_pool"](_SPIN_ROUNDS if rounds is None else min(rounds, 1 << 25))
+        self._call = native.MODULE["call_on_threads"]
+        self._start_worker = native.MODULE["start_worker"]
+        self._forget_workers = native.MODULE["forget_workers"]
+        self._workers = 0
+        self._runs: list[int] = []  # the workers that each run in progress may use
+        self._lock = locks.Lock()
+        locks.after_fork(self._forget)
+
+    def call(self, count: int, function: Any, arguments: list[Any]) -> Any:
+        """`function(*arguments)`, with each parallel loop shared among `count` threads."""
+        runs = self._runs
+        try:
+            runs.append(count - 1)
+            if self._workers < sum(runs):
+                self._grow(max(count - 1, min(sum(runs), usable_cores() - 1)))
+            return self._call(count, function, *arguments)
+        finally:
+            runs.remove(count - 1)
+
+    def _grow(self, workers: int) -> None:
+        with self._lock:
+            while self._workers < min(workers, native.MAX_WORKERS):
+                self._workers += 1
+                self._start_worker(self._workers - 1)
+
+    def _forget(self) -> None:
+        self._forget_workers()
+        self._workers, self._runs = 0, []
 
 
-def _after_fork() -> None:
-    """A forked child inherits the pool without its threads, and would wait for them for ever."""
-    if _pool.count:
-        _pool.count, _pool.has_lost_workers = 0, True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+call = _Pool().call

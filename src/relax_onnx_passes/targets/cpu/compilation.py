@@ -7,6 +7,7 @@ simplifying kernels that are simple already, and may move accumulators to the he
 import tvm
 from tvm import relax, s_tir, tirx
 
+from relax_onnx_passes.targets.cpu.alignment import AcceptUnalignedTensors
 from relax_onnx_passes.targets.cpu.kernel import SCHEDULED
 
 _TIR_PIPELINE = "relax_onnx_passes.cpu"
@@ -34,6 +35,7 @@ def _tir_pipeline() -> tuple[tvm.transform.Pass, object, object]:
         tirx.transform.AnnotateEntryFunc(),
         tirx.transform.SplitHostDevice(),
         tirx.transform.MakePackedAPI(),
+        AcceptUnalignedTensors,
     ]
     return tvm.transform.Sequential(passes), finalize_host, finalize_device
 

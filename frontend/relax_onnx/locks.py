@@ -1,0 +1,35 @@
+"""A lock that a forked child can use."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+
+def after_fork(action: Callable[[], object]) -> None:
+    """Call `action` in each forked child, on systems that fork."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=action)
+
+
+class Lock:
+    """Reentrant. In a forked child it is free, since the thread that held it is gone."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        _locks.add(self)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+def _renew() -> None:
+    for lock in _locks:
+        lock._lock = threading.RLock()
+
+
+_locks: weakref.WeakSet[Lock] = weakref.WeakSet()
+after_fork(_renew)

@@ -1,0 +1,177 @@
+"""All that it takes to compile a model, and compiling it unless the cache has the result.
+
+The compiler and its rules are imported only on a miss.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import onnx
+import tvm
+from blake3 import blake3
+
+from relax_onnx import fingerprints, locks
+from relax_onnx.cache import Cache
+from relax_onnx.loading import Model, ModelSource, load_model
+from relax_onnx.runtime import weights
+from relax_onnx.runtime.description import Description
+from relax_onnx.runtime.program import Program
+from relax_onnx_passes import OnnxError
+from relax_onnx_passes.dialect import dtypes
+from relax_onnx_passes.dialect.signature import Port, Signature
+
+if TYPE_CHECKING:
+    from relax_onnx.compiler import Compilation
+    from relax_onnx_passes import Rule
+
+LONG_COMPILE = 3.0  # seconds
+
+_log = logging.getLogger("relax_onnx")
+_compiler_lock = locks.Lock()
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How a program departs from the inputs that the model declares."""
+
+    shapes: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    fed_initializers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Declared:
+    """A model's inputs and outputs, without code."""
+
+    signature: Signature
+    description: Description
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: ModelSource
+    digest: str
+    shapes: Mapping[str, Sequence[Any]]
+    target: str  # as JSON
+    preserve_nan: bool
+    rules: tuple[Rule, ...]
+    trust_dim_names: bool
+    cache: Cache | None
+
+    def build(self, variant: Variant, known: weights.Store) -> Program | Declared:
+        """A program, unless an input's rank is unknown. It shares the weights that are `known`."""
+        key = self._key(variant)
+        is_listed = self.cache is not None and os.path.exists(self.cache.path(key))
+        if is_listed and not self.rules and (program := self._cached(key, known)):
+            return program
+        with _compiler_lock, self._announcing():
+            # Another thread may have compiled it while this one waited.
+            if not is_listed and not self.rules and (program := self._cached(key, known)):
+                return program
+            compilation = self._import(variant)
+            if unranked_inputs(compilation.signature):
+                return Declared(compilation.signature, compilation.description)
+            compilation.lower(self.preserve_nan, self.rules)
+            if self.rules and self.cache:  # a rule is any Python, so only its result can tell
+                key = self._key(variant, compilation.fingerprint())
+                if program := self._cached(key, known):
+                    return program
+            return self._finish(compilation, key, known)
+
+    def _key(self, variant: Variant, lowered: int | None = None) -> str:
+        context = tvm.transform.PassContext.current()
+        parts = [
+            *(fingerprints.of_compiler() if self.cache else None, self.digest, lowered),
+            *({**self.shapes, **variant.shapes}, variant.fed_initializers, self.trust_dim_names),
+            *(self.target, self.preserve_nan, str(context)),
+        ]
+        return blake3(json.dumps(parts, sort_keys=True, default=_spelled).encode()).hexdigest()
+
+    def _cached(self, key: str, known: weights.Store) -> Program | None:
+        return self.cache.get(key, known) if self.cache else None
+
+    def _import(self, variant: Variant) -> Compilation:
+        from relax_onnx.compiler import Compilation
+
+        model = _with_inputs(load_model(self.model), variant.fed_initializers)
+        shapes = {} if self.trust_dim_names else _without_shared_names(model.proto.graph)
+        compilation = Compilation(model, {**shapes, **self.shapes, **variant.shapes})
+        if fingerprints.of_model(self.model) != self.digest:
+            raise OnnxError(f"{self._name} has changed since the session was created")
+        return compilation
+
+    def _finish(self, compilation: Compilation, key: str, known: weights.Store) -> Program:
+        from relax_onnx.compiler import blaming_tvm
+
+        program = compilation.finish(tvm.target.Target(json.loads(self.target)), known)
+        if self.cache and not program.manifest.obstacle():
+            self.cache.put(key, program)
+        with blaming_tvm("load the compiled model"):
+            if program.image:  # which spares LLVM a second pass over the code
+                program.module = program.image.open(program.manifest)
+            program.prepare()
+        return program
+
+    @property
+    def _name(self) -> str:
+        return str(self.model) if isinstance(self.model, Path) else "the model"
+
+    @contextlib.contextmanager
+    def _announcing(self) -> Iterator[None]:
+        if self.cache is None:
+            yield
+            return
+        message = "Compiling %s. That takes a while, once: later starts load it from %s"
+        timer = threading.Timer(
+            LONG_COMPILE, _log.warning, [message, self._name, self.cache.folder]
+        )
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+
+def _spelled(value: Any) -> Any:
+    """A shape or a dim that is not a plain list or number."""
+    return [*value] if hasattr(value, "__iter__") else str(getattr(value, "name", value))
+
+
+def unranked_inputs(signature: Signature) -> list[str]:
+    """The tensor inputs that declare no shape."""
+    return [port.name for port in signature.inputs if is_tensor(port) and port.type.shape is None]
+
+
+def is_tensor(port: Port) -> bool:
+    return not port.type.containers and port.type.dtype in dtypes.NAMES
+
+
+def _without_shared_names(graph: onnx.GraphProto) -> dict[str, list[Any]]:
+    from relax_onnx.importer import input_ports
+
+    shapes = {p.name: p.type.shape for p in input_ports(graph) if is_tensor(p) and p.type.shape}
+    uses = Counter(dim for shape in shapes.values() for dim in shape if isinstance(dim, str))
+    return {name: [None if uses[d] > 1 else d for d in shape] for name, shape in shapes.items()}
+
+
+def _with_inputs(model: Model, names: Sequence[str]) -> Model:
+    """`model` without some initializers, which leaves the inputs of the same names."""
+    if not names:
+        return model
+    proto = onnx.ModelProto()
+    proto.CopyFrom(model.proto)
+    for tensors in (proto.graph.initializer, proto.graph.sparse_initializer):
+        for position, tensor in reversed([*enumerate(tensors)]):
+            if getattr(tensor, "values", tensor).name in names:
+                del tensors[position]
+    return replace(model, proto=proto)

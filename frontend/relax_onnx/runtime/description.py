@@ -1,0 +1,58 @@
+"""What a model says about itself, in ONNX Runtime's terms."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+
+from relax_onnx_passes.dialect import dtypes
+from relax_onnx_passes.dialect.signature import Port
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or an output, as ONNX Runtime describes one."""
+
+    name: str
+    type: str  # such as "tensor(float)" or "seq(tensor(int64))"
+    shape: list[int | str | None]
+
+    @staticmethod
+    def of(port: Port) -> NodeArg:
+        name = port.type.dtype
+        if name in dtypes.NAMES:
+            name = onnx.TensorProto.DataType.Name(dtypes.to_code(dtypes.from_name(name))).lower()
+        text = f"tensor({name})"
+        for container in reversed(port.type.containers):
+            text = f"{'seq' if container == 'sequence' else container}({text})"
+        shape = () if "sequence" in port.type.containers else port.type.shape or ()
+        return NodeArg(port.name, text, list(shape))
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = 0
+    custom_metadata_map: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Description:
+    """The file's own view: no `shape_dict` applies, and the outputs' shapes are inferred."""
+
+    metadata: ModelMetadata = field(default_factory=ModelMetadata)
+    inputs: tuple[NodeArg, ...] = ()
+    outputs: tuple[NodeArg, ...] = ()
+    overridable: tuple[NodeArg, ...] = ()  # initializers that may be fed
+
+    @staticmethod
+    def from_dict(fields: dict[str, Any]) -> Description:
+        sides = (fields[side] for side in ("inputs", "outputs", "overridable"))
+        inputs, outputs, overridable = (tuple(NodeArg(**arg) for arg in side) for side in sides)
+        return Description(ModelMetadata(**fields["metadata"]), inputs, outputs, overridable)

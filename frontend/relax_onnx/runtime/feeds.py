@@ -1,0 +1,94 @@
+"""The way in and out of one program. Plain arrays take a short cut, since a decoder has many."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+
+from relax_onnx.runtime.manifest import Manifest
+from relax_onnx.runtime.values import check_feeds, from_vm, to_vm
+from relax_onnx_passes.dialect import dtypes
+from relax_onnx_passes.dialect.signature import ValueType
+
+Declared = tuple[int | str | None, ...]
+
+_CPU = tvm.cpu()
+_TVM_DTYPES = {
+    dtypes.from_name(name): tvm.DataType(name)
+    for name in dtypes.NAMES
+    if not dtypes.is_narrow(dtypes.from_name(name))
+}
+_allocate = tvm.get_global_func("runtime.TVMTensorAllocWithScope")
+
+
+class Boundary:
+    def __init__(self, manifest: Manifest, gpu: tvm.runtime.Device | None) -> None:
+        self._signature, self._gpu = manifest.signature, gpu
+        in_place = gpu is None and manifest.feed_alignment == 1
+        self._inputs = [
+            (port.name, _plain_dtype(port.type) if in_place else None, port.type.shape)
+            for port in manifest.signature.inputs
+        ]
+        self._outputs = [
+            (port.type, is_fresh, gpu is None and is_fresh and _plain_dtype(port.type) is not None)
+            for port, is_fresh in zip(manifest.signature.outputs, manifest.fresh_outputs)
+        ]
+
+    def arguments(self, feeds: Mapping[str, Any]) -> list[Any]:
+        """The arguments of `main`. Raises `OnnxError` unless the feeds fit this program."""
+        if (arguments := self._short_cut(feeds)) is not None:
+            return arguments
+        inputs = check_feeds(self._signature, feeds)
+        return [
+            to_vm(value, port.type, self._gpu) if dtype is None else _in_place(value)
+            for value, port, (_, dtype, _) in zip(inputs, self._signature.inputs, self._inputs)
+        ]
+
+    def _short_cut(self, feeds: Mapping[str, Any]) -> list[Any] | None:
+        if type(feeds) is not dict or len(feeds) != len(self._inputs):
+            return None
+        arguments = []
+        shapes: set[tuple[Declared, tuple[int, ...]]] = set()  # a cache's tensors all have one
+        for name, dtype, declared in self._inputs:
+            array = feeds.get(name)
+            if type(array) is not np.ndarray or array.dtype is not dtype or declared is None:
+                return None
+            shapes.add((declared, array.shape))
+            arguments.append(_in_place(array))
+        sizes: dict[str, int] = {}
+        return arguments if all(_fits(*pair, sizes) for pair in shapes) else None
+
+    def results(self, result: Any) -> list[Any]:
+        """What `main` returned, as values that the caller owns."""
+        values = [result] if len(self._outputs) == 1 else result
+        return [
+            np.from_dlpack(value) if is_plain else from_vm(value, ty, fresh, self._gpu is not None)
+            for value, (ty, fresh, is_plain) in zip(values, self._outputs)
+        ]
+
+
+def _plain_dtype(ty: ValueType) -> np.dtype | None:
+    """The dtype of a tensor that NumPy and TVM spell alike."""
+    if ty.containers or ty.dtype not in dtypes.NAMES:
+        return None
+    dtype = dtypes.from_name(ty.dtype)
+    return None if dtypes.is_narrow(dtype) else dtype
+
+
+def _fits(declared: Declared, shape: Sequence[int], sizes: dict[str, int]) -> bool:
+    for dim, size in zip(declared, shape):
+        if dim is not None and size != (sizes.setdefault(dim, size) if type(dim) is str else dim):
+            return False
+    return len(declared) == len(shape)
+
+
+def _in_place(array: np.ndarray) -> tvm_ffi.Tensor:
+    if not array.size:  # NumPy gives it strides that kernels refuse
+        return _allocate(array.shape, _TVM_DTYPES[array.dtype], _CPU, None)
+    flags = array.flags
+    if not (flags.c_contiguous and flags.aligned):
+        array = np.array(array, order="C")
+    # Only the versioned protocol exports a read-only array.
+    return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
