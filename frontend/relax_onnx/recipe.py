@@ -160,7 +160,9 @@ def _without_shared_names(graph: onnx.GraphProto) -> dict[str, list[Any]]:
     from relax_onnx.importer import input_ports
 
     shapes = {p.name: p.type.shape for p in input_ports(graph) if is_tensor(p) and p.type.shape}
-    uses = Counter(dim for shape in shapes.values() for dim in shape if isinstance(dim, str))
+    uses: Counter[Any] = Counter(
+        dim for shape in shapes.values() for dim in shape if type(dim) is not int
+    )
     return {name: [None if uses[d] > 1 else d for d in shape] for name, shape in shapes.items()}
 
 

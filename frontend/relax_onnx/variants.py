@@ -42,7 +42,7 @@ class Variants:
         self, feeds: Mapping[str, Any], overridable: Collection[str] = ()
     ) -> tuple[Program, list[Any]]:
         """A program and its arguments. Only the `overridable` initializers may be fed."""
-        overrides = ()
+        overrides: tuple[str, ...] = ()
         if overridable and isinstance(feeds, Mapping):
             overrides = tuple(sorted(feeds.keys() & overridable))
         if found := self._existing(feeds, overrides):

@@ -1,38 +1,30 @@
-"""Relax passes that give raw `onnx.*` calls their exact ONNX meaning."""
+"""Relax passes that give raw `onnx.*` calls their exact ONNX meaning.
+
+The names in public.py are imported on first use, so that running a compiled model needs no rules.
+"""
+
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
 from relax_onnx_passes.errors import OnnxError
-from relax_onnx_passes.passes import (
-    BroadcastExpand,
-    DecomposeLpPool,
-    LowerOnnxOps,
-    OnnxSemanticsPipeline,
-    PreserveNaN,
-    SelectResizeRank,
-    UpgradeOpsets,
-)
-from relax_onnx_passes.rewrite.matching import Match
-from relax_onnx_passes.rewrite.nodes import node
-from relax_onnx_passes.rewrite.patterns import is_onnx
-from relax_onnx_passes.rewrite.rule import Rule, rule
-from relax_onnx_passes.targets.cpu import OptimizeForCPU
-from relax_onnx_passes.tensor import op
-from relax_onnx_passes.tensor.core import Tensor
 
-__all__ = [
-    "BroadcastExpand",
-    "DecomposeLpPool",
-    "LowerOnnxOps",
-    "Match",
-    "OnnxError",
-    "OnnxSemanticsPipeline",
-    "OptimizeForCPU",
-    "PreserveNaN",
-    "Rule",
-    "SelectResizeRank",
-    "Tensor",
-    "UpgradeOpsets",
-    "is_onnx",
-    "node",
-    "op",
-    "rule",
-]
+if TYPE_CHECKING:
+    from relax_onnx_passes.public import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__all__":
+        return sorted([OnnxError.__name__, *_public().__all__])
+    # `from . import submodule` asks here first, and must not load the rest.
+    if not name.startswith("_") and not importlib.util.find_spec(f"{__name__}.{name}"):
+        if name in _public().__all__:
+            return getattr(_public(), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_public().__all__]
+
+
+def _public() -> Any:
+    return importlib.import_module(f"{__name__}.public")

@@ -17,8 +17,11 @@ _NO_VERSION = 2**63 - 1
 def describe(model: onnx.ModelProto) -> Description:
     graph = model.graph
     metadata = ModelMetadata(
-        *map(_text, (model.producer_name, graph.name, model.domain)),
-        *map(_text, (model.doc_string, graph.doc_string)),
+        _text(model.producer_name),
+        _text(graph.name),
+        _text(model.domain),
+        _text(model.doc_string),
+        _text(graph.doc_string),
         model.model_version if model.HasField("model_version") else _NO_VERSION,
         {_text(entry.key): _text(entry.value) for entry in model.metadata_props},
     )

@@ -52,7 +52,7 @@ def _read_dim(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
         return dim.dim_value if dim.dim_value >= 0 else None
     require_text([dim.dim_param])
     # Exporters write these for "unknown"; two such dims need not be equal.
-    return None if dim.dim_param in ("", "?", "None", "-1") else dim.dim_param
+    return None if dim.dim_param in ("", "?", "*", "None", "-1") else dim.dim_param
 
 
 @dataclass(frozen=True)
