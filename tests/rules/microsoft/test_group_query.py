@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+
+from relax_onnx import OnnxError
+from support import assert_same, check, node_model, ort, plain, random, tuned
+
+HEADS, GROUPS, SIZE = 4, 2, 16
+ANGLES = random(12, SIZE // 2)
+TABLES = [np.cos(ANGLES), np.sin(ANGLES)]
+
+
+def inputs(new, past, lengths, total=None, packed=False, keys=None, dtype=np.float32):
+    """The first seven, for sequences that have `lengths` after the step."""
+    batch, keys = len(lengths), new if keys is None else keys
+    q = random(batch, new, HEADS * SIZE, dtype=dtype)
+    k, v = random(2, batch, keys, GROUPS * SIZE, dtype=dtype)
+    qkv = [np.concatenate([q, k, v], 2), None, None] if packed else [q, k, v]
+    pasts = [None] * 2 if past is None else random(2, batch, GROUPS, past, SIZE, dtype=dtype)
+    return [*qkv, *pasts, np.int32(lengths) - 1, np.int32(total or max(lengths))]
+
+
+def dynamic(*cases, **attributes):
+    """One model for all the lists of inputs, with a name for each dim that differs among them."""
+    node = {"num_heads": HEADS, "kv_num_heads": GROUPS, "outputs": 3, **attributes}
+    made = [node_model("GroupQueryAttention", x, domain="com.microsoft", **node) for x in cases]
+    model, feed_sets = made[0][0], [feeds for _, feeds in made]
+    for value in model.graph.input:
+        shapes = [feeds[value.name].shape for feeds in feed_sets]
+        for dim, sizes in zip(value.type.tensor_type.shape.dim, zip(*shapes)):
+            if len(set(sizes)) > 1:
+                dim.dim_param = "_".join(map(str, ("d", *sizes)))
+    return model, *feed_sets
+
+
+STEPS = [
+    (5, 0, [5, 2]),  # a padded prompt
+    (1, 4, [5, 3]),  # its next step
+    (1, 3, [4]),
+    (2, 3, [5]),
+    (3, 6, [3, 2]),  # a prompt into a buffer
+    (1, 7, [5, 3]),  # a step within one
+]
+
+
+@pytest.mark.parametrize(
+    "packed, attributes",
+    [
+        (True, {"do_rotary": 1, "scale": 0.3}),
+        (False, {"do_rotary": 1, "rotary_interleaved": 1, "local_window_size": 2, "softcap": 1.5}),
+        (False, {"causal": 0, "smooth_softmax": 1}),
+        (True, {"local_window_size": 2}),
+    ],
+)
+def test_prompts_and_steps(packed, attributes):
+    cases = [[*inputs(*step, packed=packed), *TABLES] for step in STEPS]
+    check(
+        *dynamic(*cases, **attributes),
+        paths=(plain, tuned) if "scale" in attributes else [tuned],
+        atol=1e-5,
+    )
+
+
+def test_positions_a_bias_and_sinks():
+    def case(new, past, lengths):
+        positions = np.random.default_rng(0).integers(0, 6, (len(lengths), new))
+        bias = random(1, HEADS, new, max(lengths))
+        return [*inputs(new, past, lengths), *TABLES, positions, bias, random(HEADS)]
+
+    cases = [case(*step) for step in STEPS]
+    check(*dynamic(*cases, do_rotary=1, local_window_size=3, softcap=2.0), paths=[tuned], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [inputs(3, None, [3, 2]), inputs(2, 4, [4], keys=0), inputs(1, 3, [4], dtype=np.float16)],
+    ids=["no past", "another layer's keys", "float16"],
+)
+def test_fixed_shapes(given):
+    tables = [table.astype(given[0].dtype) for table in TABLES]
+    atol = 1e-5 if given[0].dtype == np.float32 else 4e-3
+    check(*dynamic([*given, *tables], do_rotary=1), paths=[tuned], atol=atol)
+
+
+def test_a_part_of_each_head_is_turned():
+    given = inputs(2, 3, [5])
+    given[3:5] = random(2, 1, 1, 3, 2 * SIZE)
+    check(
+        *dynamic([*given, *TABLES], do_rotary=1, num_heads=2, kv_num_heads=1),
+        paths=[tuned],
+        atol=1e-5,
+    )
+
+
+def test_padded_chunks():
+    given = [*inputs(3, 7, [4, 2], 7), *TABLES, *[None] * 7, np.int32([2, 1])]
+    model, feeds = dynamic(given, do_rotary=1)
+
+    def valid(y, k, v):
+        return [y[0, :2], y[1, :1], k[0, :, :4], v[1, :, :2]]
+
+    assert_same(valid(*tuned(model)(feeds)), valid(*ort(model, feeds)), atol=1e-5)
+
+
+def test_lengths_are_checked():
+    bad = [
+        (inputs(1, 4, [6], 5), "seqlens_k"),
+        (inputs(1, 4, [0], 5), "seqlens_k"),
+        (inputs(3, 3, [2], 6), "seqlens_k"),
+        (inputs(1, 4, [5], 7), "total_sequence_length"),
+        (inputs(1, 12, [13]), "outside the rotary tables"),
+    ]
+    model, *feed_sets = dynamic(*([*given, *TABLES] for given, _ in bad), do_rotary=1)
+    run = tuned(model)
+    for feeds, (_, message) in zip(feed_sets, bad):
+        with pytest.raises(OnnxError, match=message):
+            run(feeds)
+
+
+@pytest.mark.parametrize(
+    "attribute", [{"qk_output": 1}, {"sliding_window_cache": 1}, {"k_quant_type": "PER_TENSOR"}]
+)
+def test_refusals(attribute):
+    with pytest.raises(OnnxError, match=next(iter(attribute))):
+        plain(dynamic(inputs(1, 3, [4]), **attribute)[0])
