@@ -2,9 +2,7 @@
 
 # Compiling these must raise `OnnxError`.
 REFUSED = {
-    "strings are not supported": [
-        "test_equal_string",
-        "test_equal_string_broadcast",
+    "operators on text are not supported": [
         "test_regex_full_match_basic",
         "test_regex_full_match_email_domain",
         "test_regex_full_match_empty",
@@ -36,25 +34,6 @@ REFUSED = {
         "test_image_decoder_decode_pnm_rgb",
         "test_image_decoder_decode_tiff_rgb",
         "test_image_decoder_decode_webp_rgb",
-    ],
-    "the training domain is not supported": [
-        "test_adagrad",
-        "test_adagrad_multiple",
-        "test_adam",
-        "test_adam_multiple",
-        "test_momentum",
-        "test_momentum_multiple",
-        "test_nesterov_momentum",
-    ],
-    "the domain ai.onnx.ml is not supported": [
-        "test_ai_onnx_ml_array_feature_extractor",
-        "test_ai_onnx_ml_binarizer",
-        "test_ai_onnx_ml_label_encoder_string_int",
-        "test_ai_onnx_ml_label_encoder_string_int_no_default",
-        "test_ai_onnx_ml_label_encoder_tensor_mapping",
-        "test_ai_onnx_ml_label_encoder_tensor_value_only_mapping",
-        "test_ai_onnx_ml_tree_ensemble_set_membership",
-        "test_ai_onnx_ml_tree_ensemble_single_tree",
     ],
 }
 

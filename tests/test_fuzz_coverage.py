@@ -6,6 +6,7 @@ from random import Random
 
 from onnx.backend.test.case.node import collect_testcases
 
+import listed
 from fuzz import models, recipes, schemas
 from fuzz.specification import NoAnswer
 from relax_onnx import OnnxError, from_onnx
@@ -65,7 +66,8 @@ def test_every_rule_is_exercised():
     for opset, bodies in WRITTEN.items():
         for body in bodies:
             applied |= applied_rules(parse(f"(float[1,2,3,4] x) => (y) {{ {body} }}", opset))
-    left = unexercised(schemas.RULES, generated, applied)
+    left = unexercised(schemas.RULES, lambda op, _: listed.models_of(op), applied)
+    left = unexercised(left, generated, applied)
     with warnings.catch_warnings(action="ignore"):
         tests = [test.model for test in collect_testcases(None)]
 

@@ -10,6 +10,7 @@ import onnx
 from relax_onnx_passes import Rule
 from relax_onnx_passes.dialect.bodies import has_body
 from relax_onnx_passes.dialect.ops import PREFIX, find_schema, qualify
+from relax_onnx_passes.dialect.strings import REWRITTEN
 from relax_onnx_passes.rules.sets import decompose, lower, upgrade
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
@@ -31,9 +32,11 @@ between, so a model at opset 12 uses version 7. Each version is handled in one o
 | upgrade | A rule rewrites it as a later version |
 | decomposition | A rule rewrites it as simpler operators |
 | function body | The body in ONNX's schema is expanded |
+| boundary | The importer rewrites it to work on [codes and rows](tabular.md) |
 
 Every attribute, optional input and element type is supported, except as the column Limits says.
-Tensors of strings and of complex numbers are refused everywhere. Ranks are static: an operand that
+Strings serve only as [labels and categories](tabular.md), and complex numbers are refused.
+Ranks are static: an operand that
 decides a result's rank, such as Reshape's `shape`, must have a fixed length. What is refused raises
 `OnnxError`, which names the node. Add what is missing by [writing a rule](writing-a-rule.md).
 """
@@ -58,6 +61,8 @@ def coverage() -> dict[str, dict[int, str]]:
 
     def way_of(name: str, version: int) -> str:
         fallback = "function body" if has_body(find_schema(name, version)) else REFUSED
+        if REWRITTEN.get(name) == version:
+            return "boundary"
         return next((way for way, rule in rules[name] if version in rule.versions), fallback)
 
     return {name: {v: way_of(name, v) for v in sorted(versions[name])} for name in sorted(versions)}

@@ -15,6 +15,7 @@ from relax_onnx_passes.dialect import dtypes, signature
 from relax_onnx_passes.dialect.graph import Translator, initializers
 from relax_onnx_passes.dialect.ops import find_schema, qualify
 from relax_onnx_passes.dialect.signature import Port, Signature, ValueType
+from relax_onnx_passes.dialect.strings import Encoding
 
 ShapeDict = Mapping[str, Sequence[int | str | tirx.Var | None]]
 
@@ -44,7 +45,8 @@ def from_onnx(
         sanitize_input_names: Give parameters names that are valid in Python.
     """
     source = load_model(model)
-    proto, graph = source.proto, source.proto.graph
+    encoding = Encoding(source.proto)
+    proto, graph = encoding.model, encoding.model.graph
     if not graph.output:
         raise OnnxError("the model has no outputs")
     opsets = _opsets(proto, opset)
@@ -81,7 +83,7 @@ def from_onnx(
     hints = main.ret_ty.fields if len(graph.output) > 1 else [main.ret_ty]
     outputs = tuple(map(_output, graph.output, hints))
     folded = tuple(value.name for value in graph.input if value.name not in params)
-    declared = Signature(tuple(ports), outputs, folded)
+    declared = encoding.declared(Signature(tuple(ports), outputs, folded))
     return module.finalize().with_attr(signature.ATTRIBUTE, declared.to_json())
 
 

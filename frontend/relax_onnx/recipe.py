@@ -28,7 +28,7 @@ from relax_onnx.runtime.description import Description
 from relax_onnx.runtime.program import Program
 from relax_onnx_passes import OnnxError
 from relax_onnx_passes.dialect import dtypes
-from relax_onnx_passes.dialect.signature import Port, Signature
+from relax_onnx_passes.dialect.signature import STRING, Port, Signature
 
 if TYPE_CHECKING:
     from relax_onnx.compiler import Compilation
@@ -153,7 +153,7 @@ def unranked_inputs(signature: Signature) -> list[str]:
 
 
 def is_tensor(port: Port) -> bool:
-    return not port.type.containers and port.type.dtype in dtypes.NAMES
+    return not port.type.containers and port.type.dtype in (*dtypes.NAMES, STRING)
 
 
 def _without_shared_names(graph: onnx.GraphProto) -> dict[str, list[Any]]:

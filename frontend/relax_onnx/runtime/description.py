@@ -5,9 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-import onnx
-
-from relax_onnx_passes.dialect import dtypes
 from relax_onnx_passes.dialect.signature import Port
 
 
@@ -21,14 +18,8 @@ class NodeArg:
 
     @staticmethod
     def of(port: Port) -> NodeArg:
-        name = port.type.dtype
-        if name in dtypes.NAMES:
-            name = onnx.TensorProto.DataType.Name(dtypes.to_code(dtypes.from_name(name))).lower()
-        text = f"tensor({name})"
-        for container in reversed(port.type.containers):
-            text = f"{'seq' if container == 'sequence' else container}({text})"
         shape = () if "sequence" in port.type.containers else port.type.shape or ()
-        return NodeArg(port.name, text, list(shape))
+        return NodeArg(port.name, str(port.type), list(shape))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 
+from relax_onnx.runtime.labels import Codes
 from relax_onnx.runtime.manifest import Manifest
 from relax_onnx.runtime.values import check_feeds, from_vm, to_vm
 from relax_onnx_passes.dialect import dtypes
@@ -23,9 +24,14 @@ _TVM_DTYPES = {
 _allocate = tvm.get_global_func("runtime.TVMTensorAllocWithScope")
 
 
+class _CodedArguments(list[Any]):
+    codes: Codes  # of the strings that were fed, which the results may hold too
+
+
 class Boundary:
     def __init__(self, manifest: Manifest, gpu: tvm.runtime.Device | None) -> None:
         self._signature, self._gpu = manifest.signature, gpu
+        self._codes = Codes(manifest.signature)
         in_place = gpu is None and manifest.feed_alignment == 1
         self._inputs = [
             (port.name, _plain_dtype(port.type) if in_place else None, port.type.shape)
@@ -40,11 +46,13 @@ class Boundary:
         """The arguments of `main`. Raises `OnnxError` unless the feeds fit this program."""
         if (arguments := self._short_cut(feeds)) is not None:
             return arguments
-        inputs = check_feeds(self._signature, feeds)
-        return [
-            to_vm(value, port.type, self._gpu) if dtype is None else _in_place(value)
+        inputs, codes = check_feeds(self._signature, feeds), Codes(self._signature)
+        coded = _CodedArguments(
+            to_vm(value, port.type, self._gpu, codes) if dtype is None else _in_place(value)
             for value, port, (_, dtype, _) in zip(inputs, self._signature.inputs, self._inputs)
-        ]
+        )
+        coded.codes = codes
+        return coded
 
     def _short_cut(self, feeds: Mapping[str, Any]) -> list[Any] | None:
         if type(feeds) is not dict or len(feeds) != len(self._inputs):
@@ -60,11 +68,12 @@ class Boundary:
         sizes: dict[str, int] = {}
         return arguments if all(_fits(*pair, sizes) for pair in shapes) else None
 
-    def results(self, result: Any) -> list[Any]:
-        """What `main` returned, as values that the caller owns."""
+    def results(self, result: Any, arguments: list[Any]) -> list[Any]:
+        """What `main` returned for `arguments`, as values that the caller owns."""
         values = [result] if len(self._outputs) == 1 else result
+        codes, on_device = getattr(arguments, "codes", self._codes), self._gpu is not None
         return [
-            np.from_dlpack(value) if is_plain else from_vm(value, ty, fresh, self._gpu is not None)
+            np.from_dlpack(value) if is_plain else from_vm(value, ty, fresh, on_device, codes)
             for value, (ty, fresh, is_plain) in zip(values, self._outputs)
         ]
 

@@ -73,7 +73,7 @@ class Program:
     def call(self, main: Any, arguments: list[Any], num_threads: int) -> list[Any]:
         """`run`, on the `main` of a VM that the caller owns."""
         try:
-            outputs = self.boundary.results(threads.call(num_threads, main, arguments))
+            outputs = self.boundary.results(threads.call(num_threads, main, arguments), arguments)
         except Exception as error:
             self._release()
             raise _as_onnx_error(error) from None

@@ -7,9 +7,10 @@ import numpy as np
 import tvm
 import tvm_ffi
 
+from relax_onnx.runtime.labels import Codes, as_maps, as_row, as_strings
 from relax_onnx_passes import OnnxError
 from relax_onnx_passes.dialect import dtypes
-from relax_onnx_passes.dialect.signature import Port, Signature, ValueType
+from relax_onnx_passes.dialect.signature import STRING, Port, Signature, ValueType
 
 ALIGNMENT = 64  # in bytes; kernels assume it
 
@@ -51,16 +52,21 @@ def _is_optional(port: Port) -> bool:
 
 def _checked(value: Any, ty: ValueType, name: str, sizes: dict[str, tuple[int, str]]) -> Any:
     if ty.containers:
+        if ty.containers[0] == "map":
+            return as_row(value, ty, name)
         # A named dim may differ from one element to the next.
         if ty.containers[0] == "optional":
             return None if value is None else _checked(value, ty.element, name, {})
         if not isinstance(value, list | tuple):
             raise OnnxError(f"the input {name!r} is a sequence: feed a list, not {_kind(value)}")
         return [_checked(item, ty.element, name, {}) for item in value]
-    dtype = _DTYPES.get(ty.dtype)
-    array = value if type(value) is np.ndarray else _as_array(value, dtype, name)
-    if dtype is None or array.dtype != dtype:
-        raise OnnxError(f"the input {name!r} must be of type {ty.dtype}, not {array.dtype}")
+    if ty.dtype == STRING:
+        array = as_strings(value, name)
+    else:
+        dtype = _DTYPES.get(ty.dtype)
+        array = value if type(value) is np.ndarray else _as_array(value, dtype, name)
+        if dtype is None or array.dtype != dtype:
+            raise OnnxError(f"the input {name!r} must be of type {ty.dtype}, not {array.dtype}")
     if ty.shape is not None and ty.shape != array.shape:
         _check_shape(array.shape, ty.shape, name, sizes)
     return array
@@ -108,9 +114,13 @@ def _kind(value: Any) -> str:
     return f"a value of type {type(value).__name__}"
 
 
-def to_vm(value: Any, ty: ValueType, device: tvm.runtime.Device | None = None) -> Any:
+def to_vm(
+    value: Any, ty: ValueType, device: tvm.runtime.Device | None = None, codes: Codes | None = None
+) -> Any:
     """A checked feed as `main` takes it, on `device`, or else without a copy if possible."""
-    if ty.containers:
+    if codes and ty.dtype == STRING:
+        value = codes.encode(value)
+    elif ty.containers and ty.containers[0] != "map":
         items = value if ty.containers[0] == "sequence" else [] if value is None else [value]
         return [to_vm(item, ty.element, device) for item in items]
     is_narrow = ty.dtype in _NARROW
@@ -131,7 +141,13 @@ def _aligned(array: np.ndarray) -> tvm.runtime.Tensor:
     return tensor
 
 
-def from_vm(value: Any, ty: ValueType, is_fresh: bool = False, on_device: bool = False) -> Any:
+def from_vm(
+    value: Any,
+    ty: ValueType,
+    is_fresh: bool = False,
+    on_device: bool = False,
+    codes: Codes | None = None,
+) -> Any:
     """A result as an array, a list or None. It is copied unless its memory `is_fresh`."""
     if not isinstance(value, tvm_ffi.Tensor):
         items = [from_vm(item, ty.element, False, on_device) for item in value]
@@ -139,6 +155,11 @@ def from_vm(value: Any, ty: ValueType, is_fresh: bool = False, on_device: bool =
             return items[0] if items else None
         return items
     array = _as_numpy(value.copyto(_CPU) if on_device else value)
+    if ty.keys:
+        return as_maps(array, ty)
+    if ty.dtype == STRING:
+        assert codes, "only the run's codes tell what the strings are"
+        return codes.decode(array)
     if ty.dtype in _SUB_BYTE and array.dtype == np.uint8:
         array = array.view(_SUB_BYTE[ty.dtype])
     return array if is_fresh or on_device else array.copy()

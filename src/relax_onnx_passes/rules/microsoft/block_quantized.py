@@ -96,10 +96,13 @@ def matmul_bnb4(
     N: int,
     block_size: int,
     quant_type: Literal[0, 1],
-    transB: int = 1,
+    transB: Literal[1] = 1,
     training_mode: int = 0,  # says only that the weights must not be rearranged
 ) -> Tensor:
-    """bitsandbytes' format: blocks run through the flattened matrix, high half-bytes first."""
+    """bitsandbytes' format: blocks run through the flattened matrix, high half-bytes first.
+
+    Limit: transB must be 1.
+    """
     op.require(min(K, N, block_size) > 0, "K, N and block_size must be positive")
     op.require(packed.dtype == np.uint8, f"B cannot be {packed}")
     packed = packed.reshape([sc.ceildiv(N * K, 2)])
@@ -111,5 +114,4 @@ def matmul_bnb4(
         code = (sc.cast(packed[at // 2], "int64") >> (4 - at % 2 * 4)) & 15
         return codebook[code] * absmax[at // block_size]
 
-    weights = op.compute([N, K], weight)
-    return a @ (weights.transpose(1, 0) if transB else weights)
+    return a @ op.compute([N, K], weight).transpose(1, 0)

@@ -42,7 +42,11 @@ def dynamic_quantize_lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> list[Tensor]:
-    """W and R are LSTM's, transposed."""
+    """W and R are LSTM's, transposed.
+
+    With unequal `sequence_lens`, ONNX Runtime has other rows at a step, and so quantizes the hidden
+    state a little differently.
+    """
     w, r = w.transpose(0, 2, 1), r.transpose(0, 2, 1)
     layer = _QuantizedLayer(*LSTM_GATES, x, w, r, b, sequence_lens, **attributes)
     layer.parameters = {"W": (w_scale, w_zero), "R": (r_scale, r_zero)}
