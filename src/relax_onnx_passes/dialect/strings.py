@@ -111,11 +111,9 @@ class Encoding:
 
     def _node(self, node: onnx.NodeProto, fed_maps: dict[str, onnx.ValueInfoProto]) -> None:
         op, read = _operator(node), ordering.read_names(node)
-        if maps := [self._maps[name] for name in read if name in self._maps]:
-            if op != "Identity" or maps[0].containers[0] != "sequence":
-                raise OnnxError("a map can be read just once, by DictVectorizer or CastMap")
-            self._maps.update(dict.fromkeys(node.output, maps[0]))
-        elif op == f"{_ML}.ZipMap":
+        if any(name in self._maps for name in read):
+            raise OnnxError("a map can be read just once, by DictVectorizer or CastMap")
+        if op == f"{_ML}.ZipMap":
             attributes = _attributes(node)
             keys = _texts(attributes.get("classlabels_strings", ()))
             keys = keys or tuple(attributes.get("classlabels_int64s", ()))
