@@ -35,6 +35,14 @@ class Entry:
     size: int
     last_used: float
 
+    def model_name(self) -> str:
+        """That of the file which it was first compiled from."""
+        try:
+            with self.path.open("rb") as file:
+                return str(library.read_label(file)["model"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return "(damaged)"
+
 
 @dataclass(frozen=True)
 class Cache:
@@ -70,7 +78,7 @@ class Cache:
             os.utime(path)
         return program
 
-    def put(self, key: str, program: Program) -> None:
+    def put(self, key: str, program: Program, model_name: str) -> None:
         path = self.path(key)
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -82,7 +90,7 @@ class Cache:
             self._trim(limit() - size)
             with writing(path) as draft, draft.open("wb") as file:
                 draft.chmod(0o600)
-                library.write([program], file, key)
+                library.write([program], file, {"key": key, "model": model_name})
             self._trim(limit())  # others may have written meanwhile
         except (OSError, OnnxError) as error:
             reason = str(error).partition("\n")[0]

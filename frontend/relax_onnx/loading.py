@@ -94,6 +94,15 @@ def load_model(source: ModelSource) -> Model:
         model = Model(_parse(Path(source), source), Path(source))
     else:
         raise OnnxError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
+    return _with_inner_data(model)
+
+
+def load_bytes(content: bytes, folder: Path) -> Model:
+    """A model in memory whose external data is in `folder`."""
+    return _with_inner_data(Model(_parse(content, "the model's bytes"), folder / "model.onnx"))
+
+
+def _with_inner_data(model: Model) -> Model:
     for tensor in _inner_tensors(model.proto):
         model.embed(tensor)
     return model

@@ -11,8 +11,9 @@ import logging
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,9 +33,10 @@ from relax_onnx_passes.dialect.signature import STRING, Port, Signature
 
 if TYPE_CHECKING:
     from relax_onnx.compiler import Compilation
+    from relax_onnx.importer import ShapeDict
     from relax_onnx_passes import Rule
 
-LONG_COMPILE = 3.0  # seconds
+LONG_COMPILE = 2.0  # seconds
 
 _log = logging.getLogger("relax_onnx")
 _compiler_lock = locks.Lock()
@@ -44,7 +46,7 @@ _compiler_lock = locks.Lock()
 class Variant:
     """How a program departs from the inputs that the model declares."""
 
-    shapes: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    shapes: ShapeDict = field(default_factory=dict)
     fed_initializers: tuple[str, ...] = ()
 
 
@@ -60,7 +62,7 @@ class Declared:
 class Recipe:
     model: ModelSource
     digest: str
-    shapes: Mapping[str, Sequence[Any]]
+    shapes: ShapeDict
     target: str  # as JSON
     preserve_nan: bool
     rules: tuple[Rule, ...]
@@ -73,6 +75,7 @@ class Recipe:
         is_listed = self.cache is not None and os.path.exists(self.cache.path(key))
         if is_listed and not self.rules and (program := self._cached(key, known)):
             return program
+        import_module("relax_onnx.compiler")  # the rules' import does not count as compiling
         with _compiler_lock, self._announcing():
             # Another thread may have compiled it while this one waited.
             if not is_listed and not self.rules and (program := self._cached(key, known)):
@@ -103,8 +106,10 @@ class Recipe:
         from relax_onnx.compiler import Compilation
 
         model = _with_inputs(load_model(self.model), variant.fed_initializers)
-        shapes = {} if self.trust_dim_names else _without_shared_names(model.proto.graph)
-        compilation = Compilation(model, {**shapes, **self.shapes, **variant.shapes})
+        shapes = {**self.shapes, **variant.shapes}
+        if not self.trust_dim_names:
+            shapes |= _without_shared_names(model.proto.graph, shapes)
+        compilation = Compilation(model, shapes)
         if fingerprints.of_model(self.model) != self.digest:
             raise OnnxError(f"{self._name} has changed since the session was created")
         return compilation
@@ -114,7 +119,7 @@ class Recipe:
 
         program = compilation.finish(tvm.target.Target(json.loads(self.target)), known)
         if self.cache and not program.manifest.obstacle():
-            self.cache.put(key, program)
+            self.cache.put(key, program, self._name)
         with blaming_tvm("load the compiled model"):
             if program.image:  # which spares LLVM a second pass over the code
                 program.module = program.image.open(program.manifest)
@@ -123,7 +128,7 @@ class Recipe:
 
     @property
     def _name(self) -> str:
-        return str(self.model) if isinstance(self.model, Path) else "the model"
+        return str(self.model) if isinstance(self.model, Path) else "the model in memory"
 
     @contextlib.contextmanager
     def _announcing(self) -> Iterator[None]:
@@ -156,14 +161,14 @@ def is_tensor(port: Port) -> bool:
     return not port.type.containers and port.type.dtype in (*dtypes.NAMES, STRING)
 
 
-def _without_shared_names(graph: onnx.GraphProto) -> dict[str, list[Any]]:
+def _without_shared_names(graph: onnx.GraphProto, given: ShapeDict) -> ShapeDict:
     from relax_onnx.importer import input_ports
 
-    shapes = {p.name: p.type.shape for p in input_ports(graph) if is_tensor(p) and p.type.shape}
-    uses: Counter[Any] = Counter(
-        dim for shape in shapes.values() for dim in shape if type(dim) is not int
-    )
-    return {name: [None if uses[d] > 1 else d for d in shape] for name, shape in shapes.items()}
+    ports = filter(is_tensor, input_ports(graph, given))
+    shapes = {port.name: port.type.shape for port in ports if port.type.shape is not None}
+    uses = Counter(dim for shape in shapes.values() for dim in shape)
+    shared = {dim for dim, count in uses.items() if isinstance(dim, str) and count > 1}
+    return {name: [None if d in shared else d for d in shape] for name, shape in shapes.items()}
 
 
 def _with_inputs(model: Model, names: Sequence[str]) -> Model:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import io
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -83,7 +83,7 @@ class Session:
             first = Declared(first.manifest.signature, first.manifest.description)
         self._variants = Variants(first, others, recipe)
         self._wanted_threads, self.num_threads = num_threads, threads.resolve(num_threads)
-        self.signature = first.signature
+        self.signature, self.description = first.signature, first.description
         self._positions = {port.name: at for at, port in enumerate(self.signature.outputs)}
 
     @classmethod
@@ -107,23 +107,25 @@ class Session:
         return [NodeArg.of(port) for port in self.signature.outputs]
 
     def get_modelmeta(self) -> ModelMetadata:
-        return copy.deepcopy(self._variants.description.metadata)
+        return copy.deepcopy(self.description.metadata)
 
-    def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        feeds: Mapping[str, Any],
+        *,
+        overridable: bool = False,
+    ) -> list[Any]:
         """The named outputs, or all of them for None. The caller owns them.
 
         A tensor is a NumPy array or a DLPack tensor, a sequence is a list, and an empty optional
-        is None. Feeds are never changed.
+        is None. Feeds are never changed. With `overridable`, an initializer that the graph lists
+        as an input may be fed, which compiles the model once more.
 
         Raises:
             OnnxError: A feed does not fit the model, or a node cannot compute on these values.
         """
-        return self._run(output_names, feeds, ())
-
-    def _run(
-        self, names: Sequence[str] | None, feeds: Mapping[str, Any], overridable: Collection[str]
-    ) -> list[Any]:
-        positions = self._positions_of(names) if names else None
+        positions = self._positions_of(output_names) if output_names else None
         program, arguments = self._variants.select(feeds, overridable)
         try:
             outputs = program.run(arguments, self.num_threads)

@@ -30,21 +30,22 @@ class Variants:
     def __init__(self, declared: Declared, programs: list[Program], recipe: Recipe | None) -> None:
         self.signature, self.description = declared.signature, declared.description
         self.programs = programs
+        self._overridable = {arg.name for arg in self.description.overridable}
         self._given = set(recipe.shapes) if recipe else set()  # the caller's own word binds
-        self._lenient = _lenient(self.signature, self._given)
+        self._lenient = lenient(self.signature, self._given)
         may_vary = self._lenient != self.signature or unranked_inputs(self.signature)
         # A recipe may keep a whole model alive.
-        self.recipe = recipe if may_vary or self.description.overridable else None
+        self.recipe = recipe if may_vary or self._overridable else None
         self._loosened: set[str] = set()
         self._lock = locks.Lock()
 
     def select(
-        self, feeds: Mapping[str, Any], overridable: Collection[str] = ()
+        self, feeds: Mapping[str, Any], overridable: bool = False
     ) -> tuple[Program, list[Any]]:
-        """A program and its arguments. Only the `overridable` initializers may be fed."""
+        """A program and its arguments. Initializers may be fed only if `overridable`."""
         overrides: tuple[str, ...] = ()
-        if overridable and isinstance(feeds, Mapping):
-            overrides = tuple(sorted(feeds.keys() & overridable))
+        if overridable and self._overridable and isinstance(feeds, Mapping):
+            overrides = tuple(sorted(feeds.keys() & self._overridable))
         if found := self._existing(feeds, overrides):
             return found
         rest = (
@@ -119,7 +120,7 @@ class Variants:
         return shapes
 
 
-def _lenient(signature: Signature, binding: Collection[str]) -> Signature:
+def lenient(signature: Signature, binding: Collection[str] = ()) -> Signature:
     """What every feed must fit: no name ties two dims, and a scalar may have any shape."""
     seen: set[int | str | None] = set()
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -16,6 +17,7 @@ NETWORK = """(float[N,3] "input:0") => (float[N,3] "/a/b.1", float[N,3] "[bold]f
 EMBEDDING = """(int64[B,S] ids, int64[B,S] attention_mask) => (float[B,S] y)
     <float[2] table = {1, 2}>
     { e = Gather(table, ids) m = Cast<to=1>(attention_mask) y = Div(e, m) }"""
+PROGRESS = re.compile(r"^(.* \(\d+ s\)|Compiling .* takes a while.*)\n", re.MULTILINE)
 RULE = """
 from relax_onnx_passes import OnnxError, rule
 
@@ -34,8 +36,9 @@ def cli(tmp_path, monkeypatch):
         command = [sys.executable, *python, "-m", "relax_onnx", *shlex.split(line)]
         done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
-        assert status or python or not done.stderr
-        return done.stdout + done.stderr
+        complaints = PROGRESS.sub("", done.stderr)
+        assert status or python or not complaints
+        return done.stdout + complaints
 
     return run
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from relax_onnx.cli import bench, check, compile, run, show, verify
+from relax_onnx.cli import bench, cache, check, compile, run, show, verify
 from relax_onnx.cli.terminal import printable
 
 
@@ -30,5 +30,13 @@ def main() -> None:
     """Check, compile, run, verify and time ONNX models on Apache TVM."""
 
 
-for _command in (check.check, show.show, compile.compile, run.run, verify.verify, bench.bench):
+for _command in (
+    check.check,
+    show.show,
+    compile.compile,
+    run.run,
+    verify.verify,
+    bench.bench,
+    cache.cache,
+):
     main.add_command(_command)

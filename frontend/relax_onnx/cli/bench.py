@@ -36,7 +36,7 @@ def bench(
     rule_files: tuple[Path, ...],
     as_json: bool,
 ) -> None:
-    """Time a model beside ONNX Runtime, and list its slowest kernels.
+    """Time a model beside ONNX Runtime, and list its slowest kernels and kinds of kernel.
 
     Inputs that are not given are made up. MODEL may be a compiled library, which is timed alone.
     """
@@ -48,10 +48,13 @@ def bench(
     session = models.open_session(path, target, threads, rule_files)
     model = None if is_library(path) else load_model(path)
     graph = model.proto.graph if model else None
-    feeds = models.sample_feeds(session.signature.inputs, graph, inputs, shapes, dims, seed)
+    samples = models.Samples(session.signature.inputs, graph, inputs, shapes, dims, seed)
+    feeds = samples.feeds()
     with terminal.step("Timing relax-onnx"):
+        with samples.blamed(lambda longer: session.run(None, longer)):
+            session.run(None, feeds)
         own = timing.latency(lambda: session.run(None, feeds), runs)
-        kernels = timing.kernel_times(session, feeds)[:top] if top else []
+        kernels = timing.kernel_times(session, feeds) if top else []
     with terminal.step("Timing ONNX Runtime"):
         peer = timing.ort_latency(model, feeds, session.num_threads, runs)
     report = {
@@ -60,7 +63,8 @@ def bench(
         "relax_onnx": asdict(own),
         "ort": None if isinstance(peer, str) else asdict(peer),
         "ort_skipped": peer if isinstance(peer, str) else None,
-        "kernels": [*map(asdict, kernels)],
+        "kernels": [*map(asdict, kernels[:top])],
+        "kinds": [*map(asdict, timing.by_kind(kernels))],
     }
     (terminal.print_json if as_json else _print)(report)
 
@@ -70,6 +74,9 @@ def _print(report: dict[str, Any]) -> None:
     if kernels := report["kernels"]:
         rows = ((f"{k['ms']:.3f}", f"{k['share']:.1%}", k["kernel"], k["node"]) for k in kernels)
         terminal.table(("ms", "share", "kernel", "node"), rows)
+    if kinds := report["kinds"]:
+        totals = ((f"{k['ms']:.3f}", f"{k['share']:.1%}", k["kind"], k["nodes"]) for k in kinds)
+        terminal.table(("ms", "share", "kind of kernel", "nodes"), totals)
     own, peer = report["relax_onnx"], report["ort"]
     terminal.table(
         ("engine", "median ms", "min ms", "p90 ms", "runs", "threads"),

@@ -1,11 +1,18 @@
 """`relax-onnx check`: will it compile?"""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
 from relax_onnx.cli import options, terminal
+
+_NEXT_STEP = (
+    "Next: export the model without these, or write a rule for each operator and pass its file\n"
+    "with --rules (see docs/writing-a-rule.md). docs/operators.md lists what is supported."
+)
 
 
 @click.command()
@@ -21,7 +28,7 @@ def check(
     rule_files: tuple[Path, ...],
     as_json: bool,
 ) -> None:
-    """List a model's inputs, outputs, opsets and unsupported nodes.
+    """List a model's inputs, outputs, opsets, unsupported operators and refused attributes.
 
     Exits with 1 if the model cannot be lowered.
     """
@@ -41,10 +48,26 @@ def _print(report: dict[str, Any]) -> None:
         rows = ((p["name"], p["type"], "?" if p["shape"] is None else p["shape"]) for p in ports)
         terminal.table((side, "type", "shape"), rows)
     terminal.table(("domain", "opset"), report["opsets"].items())
-    if unsupported := report["unsupported"]:
-        columns = ("node", "op", "domain", "version")
-        rows = (tuple(node[column] for column in columns) for node in unsupported)
-        terminal.table(("unsupported node", *columns[1:]), rows)
+    unsupported, refused, error = report["unsupported"], report["refused"], report["error"]
+    if unsupported:
+        header = ("unsupported op", "domain", "version", "nodes", "first node")
+        terminal.table(header, _grouped(unsupported, "op", "domain", "version"))
+    if refused:
+        header = ("op", "refused attribute", "reason", "nodes", "first node")
+        terminal.table(header, _grouped(refused, "op", "attribute", "reason"))
+    if error and not any(refusal["reason"] in error for refusal in refused):
+        terminal.say(error)
+    if report["ok"]:
+        terminal.say("Every node is supported.")
+        return
+    if unsupported:
         terminal.say(f"Unsupported nodes: {len(unsupported)}.")
-    else:
-        terminal.say(report["error"] or "Every node is supported.")
+    terminal.say(_NEXT_STEP)
+
+
+def _grouped(nodes: list[dict[str, Any]], *columns: str) -> Iterator[tuple[object, ...]]:
+    """One row for the nodes that agree in `columns`, with their count and the first one's name."""
+    groups = defaultdict(list)
+    for node in nodes:
+        groups[tuple(node[column] for column in columns)].append(node["node"])
+    return ((*key, len(names), names[0]) for key, names in groups.items())

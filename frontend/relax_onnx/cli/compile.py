@@ -26,6 +26,12 @@ from relax_onnx.cli import options, terminal
     show_default=True,
     help="Whether Relu, Clip, Sign, Max and Min give NaN for NaN.",
 )
+@click.option(
+    "--trust-dim-names/--no-trust-dim-names",
+    default=True,
+    show_default=True,
+    help="Whether dims of one name must be equal in a feed, which is faster.",
+)
 def compile(
     path: Path,
     output: Path | None,
@@ -34,6 +40,7 @@ def compile(
     target: str | None,
     rule_files: tuple[Path, ...],
     preserve_nan: bool,
+    trust_dim_names: bool,
 ) -> None:
     """Compile a model into one shared library.
 
@@ -46,7 +53,15 @@ def compile(
         from relax_onnx.cli import models
 
         shape_dict, rules = models.fixed_shapes(path, shapes, dims), models.load_rules(rule_files)
-        session = Session(path, shape_dict, target, preserve_nan=preserve_nan, rules=rules)
+        session = Session(
+            path,
+            shape_dict,
+            target,
+            preserve_nan=preserve_nan,
+            rules=rules,
+            cache=True,
+            trust_dim_names=trust_dim_names,
+        )
     with terminal.step(f"Linking {output}"):
         session.save(output)
     terminal.say(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).")

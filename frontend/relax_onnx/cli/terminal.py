@@ -3,12 +3,15 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import click
 
 _PIPE_WIDTH = 10_000  # a row stays on one line, for grep
+_FIRST_BEAT, _LATER_BEATS = 5, 15  # seconds
 
 
 def printable(text: str) -> str:
@@ -37,20 +40,39 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     click.echo("".join(f"{line.rstrip()}\n" for line in capture.get().splitlines()))
 
 
+def step(description: str) -> contextlib.AbstractContextManager[Callable[[str], None]]:
+    """Show on stderr that the block is still running. It gets a function to say how far it is."""
+    return (_spinner if sys.stderr.isatty() else _heartbeat)(printable(description))
+
+
 @contextlib.contextmanager
-def step(description: str) -> Iterator[None]:
-    """Show a spinner and the time taken while the block runs, if someone is watching."""
-    if not sys.stderr.isatty():
-        yield
-        return
+def _spinner(description: str) -> Iterator[Callable[[str], None]]:
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
     console = Console(stderr=True)
     with Progress(*columns, console=console, transient=True, refresh_per_second=4) as progress:
-        progress.add_task(printable(description))
-        yield
+        task = progress.add_task(description)
+        yield lambda detail: progress.update(task, description=f"{description}: {detail}")
+
+
+@contextlib.contextmanager
+def _heartbeat(description: str) -> Iterator[Callable[[str], None]]:
+    """For a log: a line now and then, and none for a quick step."""
+    texts, is_done, start = [description], threading.Event(), time.monotonic()
+
+    def beat() -> None:
+        pause = _FIRST_BEAT
+        while not is_done.wait(pause):
+            click.echo(f"{texts[-1]} ({time.monotonic() - start:.0f} s)", err=True)
+            pause = _LATER_BEATS
+
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield lambda detail: texts.append(f"{description}: {detail}")
+    finally:
+        is_done.set()
 
 
 def type_text(value: Any) -> str:

@@ -1,5 +1,6 @@
 """`relax-onnx verify`: is the result right, and if not, where does it go wrong?"""
 
+import itertools
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,11 @@ _NAMES = {
 @click.option("--rtol", type=click.FloatRange(min=0), help="[default: 1e-3; 2e-2 for 16 bits]")
 @click.option("--atol", type=click.FloatRange(min=0), help="[default: rtol times a typical value]")
 @click.option(
+    "--steps",
+    type=click.FloatRange(min=0),
+    help="The quantization steps by which a quantized output may be off.  [default: 2]",
+)
+@click.option(
     "-o",
     "--output",
     type=click.Path(file_okay=False, path_type=Path),
@@ -54,6 +60,7 @@ def verify(
     against: str | None,
     rtol: float | None,
     atol: float | None,
+    steps: float | None,
     output: Path | None,
     rule_files: tuple[Path, ...],
     as_json: bool,
@@ -65,25 +72,25 @@ def verify(
     """
     from relax_onnx.cli import models, reproducer
     from relax_onnx.diagnosis import engines, verification
-    from relax_onnx.diagnosis.comparison import Tolerance
+    from relax_onnx.diagnosis.comparison import STEPS, Tolerance
     from relax_onnx.diagnosis.cutting import Case, Cutter
     from relax_onnx.importer import input_ports
     from relax_onnx.loading import load_model
 
     model = load_model(path)
     graph = model.proto.graph
-    feeds = models.sample_feeds(input_ports(graph), graph, inputs, shapes, dims, seed)
-    subject = (
-        engines.tvm_importer if engine == "tvm" else engines.own(models.load_rules(rule_files))
-    )
+    samples = models.Samples(input_ports(graph), graph, inputs, shapes, dims, seed)
+    feeds, rules = samples.feeds(), models.load_rules(rule_files)
+    subject = engines.tvm_importer if engine == "tvm" else engines.own(rules, model)
+    tolerance = Tolerance(rtol, atol, STEPS if steps is None else steps)
 
-    def attempt(case: Case) -> verification.Outcome:
-        return verification.attempt(subject, case, Tolerance(rtol, atol))
+    def too_short(witness: engines.Engine) -> str | None:
+        return samples.too_short(lambda longer: witness(model, longer))
 
     with terminal.step("Running the witness"):
-        witness, expected = engines.first_witness(model, feeds, against)
+        witness, expected = engines.first_witness(model, feeds, against, too_short)
     with terminal.step(f"Compiling and running with {_NAMES[engine]}"):
-        outcome = attempt(Case(model, feeds, expected))
+        outcome = verification.attempt(subject, Case(model, feeds, expected), tolerance)
     report = {
         "ok": outcome.problem is None,
         "engine": engine,
@@ -94,16 +101,33 @@ def verify(
         "first_wrong": None,
     }
     if outcome.problem:
-        with terminal.step("Looking for the first node that goes wrong"):
+        with terminal.step("Looking for the first node that goes wrong") as tell:
+            numbers = itertools.count(1)
+
+            def attempt(case: Case) -> verification.Outcome:
+                tell(f"attempt {next(numbers)}, with {len(case.model.proto.graph.node)} nodes")
+                return verification.attempt(subject, case, tolerance)
+
             cutter = Cutter(model, feeds, engines.WITNESSES[witness])
             finding = verification.locate(cutter, attempt, outcome)
         if finding:
-            flags = {"--engine": engine, "--against": witness, "--rtol": rtol, "--atol": atol}
+            flags = {
+                "--engine": engine,
+                "--against": witness,
+                "--rtol": rtol,
+                "--atol": atol,
+                "--steps": steps,
+            }
             arguments = [*flags.items(), *(("--rules", file) for file in rule_files)]
             folder = output or Path(f"{path.stem}-repro")
             report["first_wrong"] = reproducer.write(finding, folder, path, arguments)
     (terminal.print_json if as_json else _print)(report)
     click.get_current_context().exit(0 if report["ok"] else 1)
+
+
+def _error_text(output: dict[str, Any]) -> str:
+    text = "" if output["max_error"] is None else f"{output['max_error']:.3g}"
+    return text if output["max_steps"] is None else f"{text} ({output['max_steps']:.0f} steps)"
 
 
 def _print(report: dict[str, Any]) -> None:
@@ -115,7 +139,7 @@ def _print(report: dict[str, Any]) -> None:
         rows = (
             (
                 o["name"],
-                "" if o["max_error"] is None else f"{o['max_error']:.3g}",
+                _error_text(o),
                 o["problem"] or "ok",
             )
             for o in report["outputs"]

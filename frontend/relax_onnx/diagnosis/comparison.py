@@ -10,12 +10,14 @@ from relax_onnx_passes.dialect import dtypes
 RTOL = 1e-3
 RTOL_NARROW = 2e-2  # for floats of 16 bits or fewer
 NOISE = 1e-7
+STEPS = 2  # a value that rounds the other way moves all that follows
 
 
 @dataclass(frozen=True)
 class Comparison:
     problem: str | None = None
     max_error: float | None = None  # absolute, over the finite elements
+    max_steps: float | None = None  # the same in quantization steps, if it is quantized
 
 
 @dataclass(frozen=True)
@@ -28,15 +30,17 @@ class Tolerance:
 
     rtol: float | None = None
     atol: float | None = None
+    steps: float = STEPS
 
-    def compare(self, actual: Any, expected: Any) -> Comparison:
+    def compare(self, actual: Any, expected: Any, step: float = 0) -> Comparison:
+        """A quantized value, whose levels are `step` apart, may be off by `steps` more."""
         if isinstance(expected, list) and isinstance(actual, list):
             return self._sequences(actual, expected)
         if _describe(actual) != _describe(expected):
             return Comparison(f"got {_describe(actual)}, expected {_describe(expected)}")
         if expected is None:
             return Comparison()
-        return self._tensors(np.asarray(actual), np.asarray(expected))
+        return self._tensors(np.asarray(actual), np.asarray(expected), step)
 
     def _sequences(self, actual: list[Any], expected: list[Any]) -> Comparison:
         if len(actual) != len(expected):
@@ -45,22 +49,25 @@ class Tolerance:
         problems = (f"element {i}: {part.problem}" for i, part in enumerate(parts) if part.problem)
         return Comparison(next(problems, None), max((p.max_error or 0 for p in parts), default=0))
 
-    def _tensors(self, actual: np.ndarray, expected: np.ndarray) -> Comparison:
+    def _tensors(self, actual: np.ndarray, expected: np.ndarray, step: float) -> Comparison:
         with np.errstate(all="ignore"):
             wide, wanted = actual.astype(np.float64), expected.astype(np.float64)
             error = np.nan_to_num(np.abs(wide - wanted), nan=0, posinf=0)
             if dtypes.is_float(expected.dtype):
-                wrong = ~np.isclose(wide, wanted, *self._bounds(wanted, expected.dtype), True)
+                rtol, atol = self._bounds(wanted, expected.dtype)
+                wrong = ~np.isclose(wide, wanted, rtol, atol + self.steps * step, True)
             else:
-                wrong = actual != expected
+                wrong = error > self.steps * step if step else actual != expected
         largest = float(error.max(initial=0))
+        in_steps = largest / step if step else None
         if not wrong.any():
-            return Comparison(None, largest)
+            return Comparison(None, largest, in_steps)
         worst = np.unravel_index(np.argmax(np.where(wrong, error, -1)), wrong.shape)
         return Comparison(
             f"{wrong.sum()} of {wrong.size} elements differ; at {[*map(int, worst)]} "
             f"got {actual[worst]!s}, expected {expected[worst]!s}",
             largest,
+            in_steps,
         )
 
     def _bounds(self, expected: np.ndarray, dtype: np.dtype) -> tuple[float, float]:

@@ -21,8 +21,14 @@ Feeds = Mapping[str, Any]
 Engine = Callable[[Model, Feeds], list[Any]]
 
 
-def own(rules: Sequence[Rule] = ()) -> Engine:
-    return lambda model, feeds: Session(model, rules=rules).run(None, feeds)
+def own(rules: Sequence[Rule] = (), whole: Model | None = None) -> Engine:
+    """Only the `whole` model goes through the cache, and none of the parts cut from it."""
+
+    def run(model: Model, feeds: Feeds) -> list[Any]:
+        source = model.path if model is whole and model.path else model
+        return Session(source, rules=rules, cache=model is whole).run(None, feeds)
+
+    return run
 
 
 def ort_session(model: Model, threads: int, optimize: bool) -> Any:
@@ -58,8 +64,13 @@ def reference(model: Model, feeds: Feeds) -> list[Any]:
 WITNESSES: dict[str, Engine] = {"ort": ort, "reference": reference}
 
 
-def first_witness(model: Model, feeds: Feeds, wanted: str | None) -> tuple[str, list[Any]]:
-    """The name and the outputs of the `wanted` witness, or of the first that works."""
+def first_witness(
+    model: Model, feeds: Feeds, wanted: str | None, excuse: Callable[[Engine], str | None]
+) -> tuple[str, list[Any]]:
+    """The name and the outputs of the `wanted` witness, or of the first that works.
+
+    `excuse` says why a witness failed, if the feeds are to blame.
+    """
     failures = ""
     for name in [wanted] if wanted else WITNESSES:
         try:
@@ -67,7 +78,11 @@ def first_witness(model: Model, feeds: Feeds, wanted: str | None) -> tuple[str, 
         except Exception as error:  # their errors share no base class
             reason = str(error).strip().partition("\n")[0]
             failures += f"\n  {name}: {reason}"
-    raise OnnxError(f"there is nothing to compare with, since no witness runs the model:{failures}")
+            if advice := excuse(WITNESSES[name]):
+                raise OnnxError(f"the witness fails:{failures}\n{advice}") from None
+    raise OnnxError(
+        f"there is nothing to compare with, since no witness runs the model:{failures}\nMade-up inputs may not suit it: see --input, --dim and --shape."
+    )
 
 
 def tvm_importer(model: Model, feeds: Feeds) -> list[Any]:

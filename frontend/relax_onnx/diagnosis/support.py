@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from relax_onnx.diagnosis.refusals import refused_attributes
 from relax_onnx.importer import ShapeDict, from_onnx
 from relax_onnx.loading import load_model
 from relax_onnx.recipe import unranked_inputs
@@ -29,12 +30,16 @@ def survey(path: Path, shape_dict: ShapeDict, rules: Sequence[Rule]) -> dict[str
             OnnxSemanticsPipeline(rules=rules)(mod)
         except OnnxError as refusal:
             error = str(refusal)
+    refusals = refused_attributes(mod, rules) if unsupported or error else []
     return {
         "ok": not unsupported and error is None,
         "inputs": [*map(_port, signature.inputs)],
         "outputs": [*map(_port, signature.outputs)],
         "opsets": opsets,
         "unsupported": [*map(_node, unsupported)],
+        "refused": [
+            {**_node(r.node), "attribute": r.attribute, "reason": r.reason} for r in refusals
+        ],
         "error": error,
     }
 

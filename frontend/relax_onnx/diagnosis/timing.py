@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,26 @@ class KernelTime:
     kernel: str
     ms: float  # in one run
     share: float  # of all kernels' time
+
+
+@dataclass(frozen=True)
+class KindTime:
+    kind: str
+    nodes: int
+    ms: float
+    share: float
+
+
+def by_kind(kernels: Sequence[KernelTime]) -> list[KindTime]:
+    """Slowest first. Kernels of one kind have one name, but for a number."""
+    groups = defaultdict(list)
+    for kernel in kernels:
+        groups[kernel.kernel.rstrip("0123456789_")].append(kernel)
+    kinds = (
+        KindTime(kind, len(group), sum(k.ms for k in group), sum(k.share for k in group))
+        for kind, group in groups.items()
+    )
+    return sorted(kinds, key=lambda kind: -kind.ms)
 
 
 def latency(run: Callable[[], object], runs: int | None = None) -> Latency:

@@ -7,7 +7,7 @@ a footer with a checksum. Format 1 is code alone, with the weights as its consta
 import json
 import os
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -62,7 +62,9 @@ def image_of(program: Program) -> Image:
     return program.image
 
 
-def write(programs: Sequence[Program], file: IO[bytes], label: str = "") -> None:
+def write(
+    programs: Sequence[Program], file: IO[bytes], label: Mapping[str, str] | None = None
+) -> None:
     first, *others = images = [image_of(program).data for program in programs]
     manifests = [program.manifest for program in programs]
     store = {digest: data for program in programs for digest, data in program.store.items()}
@@ -84,7 +86,7 @@ def write(programs: Sequence[Program], file: IO[bytes], label: str = "") -> None
         put_aligned(memoryview(image))
     index_start = file.tell()
     index = {
-        "label": label,
+        "label": label or {},
         "manifests": [manifest.to_fields() for manifest in manifests],
         "code_sizes": [*map(len, images)],
     }
@@ -96,26 +98,28 @@ def _all_weights(manifests: Iterable[Manifest]) -> list[weights.Weight]:
     return [weight for manifest in manifests for weight in manifest.weights or ()]
 
 
-def read(file: IO[bytes], known: weights.Store, label: str | None = None) -> list[Program]:
+def read(file: IO[bytes], known: weights.Store, key: str | None = None) -> list[Program]:
     """All is checked before any code runs. Weights that are `known` are shared.
 
-    With a `label`, only a file that was written with it will do.
+    With a `key`, only a file whose label has it will do.
     """
     if not (size := file.seek(0, os.SEEK_END)):
         raise OnnxError("it is empty")
-    file.seek(end := max(size - _FOOTER.size, 0))
-    weights_start, index_start, checksum, magic = _FOOTER.unpack(file.read().rjust(_FOOTER.size))
+    end = size - _FOOTER.size
+    weights_start, index_start, checksum, magic = _read_footer(file)
     if magic != _MAGIC.encode():
-        if label is not None:
+        if key is not None:
             raise OnnxError("it is truncated or damaged")
         return [_read_format_1(file)]
     try:
+        if index_start > end:
+            raise ValueError
         file.seek(index_start)
         index = json.loads(file.read(end - index_start))
         manifests = [*map(Manifest.from_fields, index["manifests"])]
         places, weights_size = weights.lay_out(_all_weights(manifests))
         first_size, *other_sizes = index["code_sizes"]
-        if weights_start + weights_size > size or label not in (None, index["label"]):
+        if weights_start + weights_size > size or key not in (None, index["label"].get("key")):
             raise ValueError
         reader = _Reader(file)
         images = [Image(reader.chunks(first_size))]
@@ -131,6 +135,17 @@ def read(file: IO[bytes], known: weights.Store, label: str | None = None) -> lis
     except (ValueError, KeyError, TypeError, OverflowError, AttributeError):
         raise OnnxError("it is damaged: its checksum does not match") from None
     return [_open(*pair, {**known, **fresh}) for pair in zip(images, manifests)]
+
+
+def read_label(file: IO[bytes]) -> Any:
+    """What `write` was given. It is not checked."""
+    file.seek(_read_footer(file)[1])
+    return json.loads(file.read()[: -_FOOTER.size])["label"]
+
+
+def _read_footer(file: IO[bytes]) -> tuple[Any, ...]:
+    file.seek(max(file.seek(0, os.SEEK_END) - _FOOTER.size, 0))
+    return _FOOTER.unpack(file.read().rjust(_FOOTER.size))
 
 
 class _Reader:

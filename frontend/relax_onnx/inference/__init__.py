@@ -1,0 +1,1 @@
+"""ONNX Runtime's Python interface, as a thin layer on `Session`."""
