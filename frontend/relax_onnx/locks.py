@@ -13,11 +13,17 @@ def after_fork(action: Callable[[], object]) -> None:
 
 
 class Lock:
-    """Reentrant. In a forked child it is free, since the thread that held it is gone."""
+    """Reentrant. In a forked child it is free, since the thread that held it is gone.
 
-    def __init__(self) -> None:
+    With `delays_fork`, a fork waits for it, since the native code under it has locks of its own.
+    Of several such locks, the one made last is taken first.
+    """
+
+    def __init__(self, delays_fork: bool = False) -> None:
         self._lock = threading.RLock()
         _locks.add(self)
+        if delays_fork and hasattr(os, "register_at_fork"):
+            os.register_at_fork(before=self.__enter__, after_in_parent=self.__exit__)
 
     def __enter__(self) -> None:
         self._lock.acquire()

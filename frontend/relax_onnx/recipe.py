@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 LONG_COMPILE = 2.0  # seconds
 
 _log = logging.getLogger("relax_onnx")
-_compiler_lock = locks.Lock()
+_compiler_lock = locks.Lock(delays_fork=True)
 
 
 @dataclass(frozen=True)

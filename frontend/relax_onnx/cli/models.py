@@ -125,7 +125,7 @@ class Samples:
             yield sum(a != b for a, b in zip(_shape(usual[name]), _shape(longer)))
 
     def _flags(self, usual: dict[str, Any], longer: dict[str, Any]) -> str:
-        flags = {}
+        flags: dict[str, None] = {}
         for port in self.ports:
             shape = _shape(longer[port.name])
             for dim, old, new in zip(port.type.shape or (), _shape(usual[port.name]), shape):

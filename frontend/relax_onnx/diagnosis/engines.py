@@ -81,7 +81,8 @@ def first_witness(
             if advice := excuse(WITNESSES[name]):
                 raise OnnxError(f"the witness fails:{failures}\n{advice}") from None
     raise OnnxError(
-        f"there is nothing to compare with, since no witness runs the model:{failures}\nMade-up inputs may not suit it: see --input, --dim and --shape."
+        f"there is nothing to compare with, since no witness runs the model:{failures}\n"
+        "Made-up inputs may not suit it: see --input, --dim and --shape."
     )
 
 

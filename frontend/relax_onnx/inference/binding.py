@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from relax_onnx.runtime.description import tensor_type
 from relax_onnx_passes import OnnxError
 from relax_onnx_passes.dialect import dtypes
+from relax_onnx_passes.dialect.signature import STRING, ValueType
 
 
 class OrtValue:
@@ -45,7 +45,7 @@ class OrtValue:
         return list(self._value.shape)
 
     def data_type(self) -> str:
-        return tensor_type(self._value.dtype.name)
+        return str(ValueType(STRING if self._value.dtype.kind in "OSU" else self._value.dtype.name))
 
     def element_type(self) -> int:
         return dtypes.to_code(self._value.dtype)
@@ -184,7 +184,8 @@ def _array_at(address: int, element_type: Any, shape: Sequence[int]) -> np.ndarr
         return np.empty(shape, dtype)
     if not address:
         raise OnnxError("a buffer_ptr is null")
-    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype).reshape(shape)
+    memory = (ctypes.c_uint8 * size).from_address(address)
+    return np.ctypeslib.as_array(memory).view(dtype).reshape(shape)
 
 
 def _copy(source: np.ndarray, buffer: np.ndarray, name: str) -> np.ndarray:

@@ -116,7 +116,7 @@ def config_entry(options: Any, key: str) -> str | None:
 
 
 def check_providers(providers: Any, provider_options: Any) -> None:
-    """Any other provider falls back to the CPU with a warning, as one that is not installed does."""
+    """Any other provider gives a warning, as one that is not installed does."""
     if providers is None:
         return
     if not isinstance(providers, Sequence) or isinstance(providers, str):

@@ -17,13 +17,14 @@ from relax_onnx.inference.binding import IOBinding, OrtValue, unwrapped
 from relax_onnx.inference.options import CPU, SessionOptions, check_providers, config_entry
 from relax_onnx.loading import ModelSource, load_bytes
 from relax_onnx.runtime import threads
-from relax_onnx.runtime.description import ModelMetadata, NodeArg, tensor_type
+from relax_onnx.runtime.description import ModelMetadata, NodeArg
 from relax_onnx.session import Session
 from relax_onnx_passes import OnnxError
 from relax_onnx_passes.dialect import dtypes
+from relax_onnx_passes.dialect.signature import ValueType
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-_DTYPES = {tensor_type(name): dtypes.from_name(name) for name in dtypes.NAMES}
+_DTYPES = {str(ValueType(name)): dtypes.from_name(name) for name in dtypes.NAMES}
 
 _log = logging.getLogger("relax_onnx")
 

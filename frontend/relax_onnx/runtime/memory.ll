@@ -225,14 +225,11 @@ done:
   ret i64 %bytes
 }
 
-; Stands in for the VM's alloc_storage(vm, shape, device, dtype, scope).
-define i32 @__tvm_ffi_vm.builtin.alloc_storage(ptr %self, ptr %args, i32 %arity, ptr %result) {
+; Makes `result` a tensor of bytes.
+define internal i32 @allocate(i64 %bytes, ptr %result) {
 entry:
   %request = alloca %Any
   %nothing = alloca %Any
-  %shape = call ptr @pointer(ptr %args, i32 1)
-  %dtype = call i64 @integer(ptr %args, i32 3)
-  %bytes = call i64 @byte_count(ptr %shape, i64 %dtype)
   %padded = call i64 @llvm.uadd.sat.i64(i64 %bytes, i64 191)
   %size = and i64 %padded, -64
   %is_small = icmp ult i64 %size, SMALL_BYTES
@@ -263,6 +260,33 @@ ask:
   %has_grown = icmp eq i32 %status, 0
   br i1 %has_grown, label %large, label %failed
 failed:
+  ret i32 %status
+}
+
+; Stands in for the VM's alloc_storage(vm, shape, device, dtype, scope).
+define i32 @__tvm_ffi_vm.builtin.alloc_storage(ptr %self, ptr %args, i32 %arity, ptr %result) {
+  %shape = call ptr @pointer(ptr %args, i32 1)
+  %dtype = call i64 @integer(ptr %args, i32 3)
+  %bytes = call i64 @byte_count(ptr %shape, i64 %dtype)
+  %status = call i32 @allocate(i64 %bytes, ptr %result)
+  ret i32 %status
+}
+
+; Stands in for the VM's alloc_shape_heap(vm, count), which takes a lock that a fork may strand.
+define i32 @__tvm_ffi_vm.builtin.alloc_shape_heap(ptr %self, ptr %args, i32 %arity, ptr %result) {
+  %count = call i64 @integer(ptr %args, i32 1)
+  %bytes = mul i64 %count, 8
+  %status = call i32 @allocate(i64 %bytes, ptr %result)
+  %is_fine = icmp eq i32 %status, 0
+  br i1 %is_fine, label %retype, label %done
+retype:
+  %block = call ptr @pointer(ptr %result, i32 0)
+  %dtype.at = getelementptr %Block, ptr %block, i32 0, i32 8
+  store i32 u0x14000, ptr %dtype.at  ; int64
+  %shape.at = getelementptr %Block, ptr %block, i32 0, i32 12
+  store i64 %count, ptr %shape.at
+  br label %done
+done:
   ret i32 %status
 }
 

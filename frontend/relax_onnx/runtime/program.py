@@ -8,11 +8,14 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
+from relax_onnx import locks
 from relax_onnx.runtime import memory, native, threads, weights
 from relax_onnx.runtime.feeds import Boundary
 from relax_onnx.runtime.linking import Image
 from relax_onnx.runtime.manifest import Manifest
 from relax_onnx_passes import OnnxError
+
+_machine_lock = locks.Lock(delays_fork=True)
 
 
 class Program:
@@ -43,8 +46,12 @@ class Program:
     def new_machine(self) -> tvm_ffi.Module:
         if obstacle := self.manifest.obstacle():
             raise OnnxError(f"the model cannot run here: {obstacle}")
-        if self._gpu is not None:
+        with _machine_lock:
+            if self._gpu is None:
+                return self._new_cpu_machine()
             return relax.VirtualMachine(self.module, self._gpu).module
+
+    def _new_cpu_machine(self) -> tvm_ffi.Module:
         machine = self.module["vm_load_executable"]()
         # A VM takes each function from the first import that has it, and only then from TVM.
         code = list(machine.imports)
