@@ -1,7 +1,7 @@
 """Writing dataflow patterns of raw calls, and reading which operators a pattern names."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import EllipsisType
 from typing import Any
 
@@ -23,6 +23,15 @@ def is_onnx(op: str, *inputs: dpl.DFPattern | EllipsisType, **attributes: Any) -
     is_open = not inputs or inputs[-1] is ...
     call = dpl.is_op(raw_op(op).name)(*operands, varg_default_wildcard=is_open)
     return call.has_attr(attributes) if attributes else call
+
+
+TESTS: dict[dpl.DFPattern, Callable[[Any], bool]] = {}
+
+
+def such_that(test: Callable[[Any], bool]) -> dpl.DFPattern:
+    """A wildcard for the values that pass `test`. TVM's patterns cannot look at elements."""
+    TESTS[pattern := dpl.wildcard()] = test
+    return pattern
 
 
 def children(pattern: dpl.DFPattern) -> list[dpl.DFPattern]:

@@ -51,7 +51,9 @@ class Search:
         inner, expr = _children(pattern), self._dataflow.resolve(x).expr
         match pattern:
             case dpl.WildcardPattern():
-                yield parts
+                test = patterns.TESTS.get(pattern)
+                if test is None or self._value_of is None or test(self._value_of(x)):
+                    yield parts
             case dpl.CallPattern():
                 for operands in self._orders(pattern, x):
                     yield from self._each(inner, [expr.op, *operands], parts)

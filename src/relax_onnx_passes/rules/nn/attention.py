@@ -96,7 +96,8 @@ def _sees_a_key(bias: Tensor | None, first: Tensor | None, end: Tensor | None, k
     if bias is None:
         return low < high
     key = op.arange(keys)
-    return op.reduce_any((key >= low) & (key < high) & ~op.equal(bias, -np.inf), 3, keepdims=True)
+    is_open = ~op.equal(op.widened(bias), -np.inf)
+    return op.reduce_any((key >= low) & (key < high) & is_open, 3, keepdims=True)
 
 
 @lower("ai.onnx.preview.FlexAttention", 1, 1)

@@ -1,0 +1,1 @@
+"""Operators that exporters spell out as several nodes."""
