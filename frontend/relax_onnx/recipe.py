@@ -13,7 +13,6 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -75,8 +74,9 @@ class Recipe:
         is_listed = self.cache is not None and os.path.exists(self.cache.path(key))
         if is_listed and not self.rules and (program := self._cached(key, known)):
             return program
-        import_module("relax_onnx.compiler")  # the rules' import does not count as compiling
-        with _compiler_lock, self._announcing():
+        from relax_onnx.compiler import interrupts
+
+        with _compiler_lock, self._announcing(), interrupts.handled_safely():
             # Another thread may have compiled it while this one waited.
             if not is_listed and not self.rules and (program := self._cached(key, known)):
                 return program
