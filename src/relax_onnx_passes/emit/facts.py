@@ -24,6 +24,7 @@ class Facts:
         self.labels: Labels = outer.labels if outer else Labels()
         # For a dim that selects among a few cases, the values that it can still have.
         self.cases: dict[object, frozenset[int]] = {}
+        self.selectors: dict[object, Dim] = {}  # for a truth value in a tensor, the dim that is it
         # For a dim that a broadcast made, the dims that went into it; and the reverse.
         self.sources: dict[object, frozenset[object]] = {}
         self.broadcasts: dict[frozenset[object], Dim] = {}
@@ -33,6 +34,7 @@ class Facts:
     def learn(self, other: Facts) -> None:
         """Take over what `other` knows."""
         self.cases |= other.cases
+        self.selectors |= other.selectors
         self.sources |= other.sources
         self.broadcasts |= other.broadcasts
         for symbol, (low, high) in other._bounds.items():

@@ -19,7 +19,7 @@ from relax_onnx_passes.flow.containers import (
     OptionalValue,
     SequenceValue,
 )
-from relax_onnx_passes.flow.forms import Form, TensorForm, crosses_as, view
+from relax_onnx_passes.flow.forms import Form, RanksForm, TensorForm, crosses_as, packed, view
 from relax_onnx_passes.tensor.core import Tensor
 from relax_onnx_passes.tensor.values import Unsettled, Value
 
@@ -58,7 +58,9 @@ def _form(ty: ValueType) -> Form:
     if ty.containers:
         return ContainerForm(_KINDS[ty.containers[0]], _form(ty.element))
     # A named dim may differ from one element of a sequence to the next.
-    shape = ty.shape and tuple(dim if isinstance(dim, int) else None for dim in ty.shape)
+    if ty.shape is None:
+        return RanksForm.of_any_rank(dtypes.from_name(ty.dtype))
+    shape = tuple(dim if isinstance(dim, int) else None for dim in ty.shape)
     return TensorForm(dtypes.from_name(ty.dtype), shape)
 
 
@@ -70,4 +72,4 @@ def leave(value: Value | tuple[Value, ...], ports: Sequence[Port] = ()) -> relax
         value = value if isinstance(value, OptionalValue) else OptionalValue([value])
     if isinstance(value, Container):
         return current().emit(value.iterable)
-    return view(value.expr, crosses_as(value.dtype)) if isinstance(value, Tensor) else value.expr
+    return packed(value)

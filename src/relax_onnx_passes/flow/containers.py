@@ -16,7 +16,7 @@ from tvm import relax, tirx
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.emit.builder import Builder, current
 from relax_onnx_passes.errors import OnnxError
-from relax_onnx_passes.flow.forms import Form, Packed, form_of, join
+from relax_onnx_passes.flow.forms import Form, Packed, form_of, join, read_size
 from relax_onnx_passes.tensor.values import Value
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim
@@ -69,10 +69,7 @@ class Container(Packed):
             return len(self._items)
         builder, key = current(), ("length", self._list)
         if key not in builder.memo:
-            size = _builtin("ffi.ListSize", self._list)
-            shape = _builtin("ffi.Shape", size, ty=relax.ShapeType(ndim=1))
-            builder.memo[key] = symbol = tirx.Var("length", "int64")
-            builder.match_cast(shape, relax.ShapeType([symbol]))
+            builder.memo[key] = read_size(_builtin("ffi.ListSize", self._list), "length")
         return builder.memo[key]
 
     def at(self, position: Dim) -> Value:
@@ -128,7 +125,7 @@ class ContainerForm(Form):
         element = _common([self.element, other.element])
         return self if element is self.element else replace(self, element=element)
 
-    def keeping(self, keep: Callable[[Dim], bool]) -> Form:
+    def keeping(self, keep: Callable[[Dim], bool]) -> Self:
         return replace(self, element=self.element and self.element.keeping(keep))
 
     def pack(self, value: Value) -> relax.Expr:

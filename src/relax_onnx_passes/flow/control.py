@@ -1,4 +1,4 @@
-"""Branches and loops, written as Python callbacks that are traced."""
+"""Loops, written as Python callbacks that are traced."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +9,19 @@ from tvm import relax, tirx
 
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.emit.builder import current
-from relax_onnx_passes.errors import OnnxError
+from relax_onnx_passes.flow import variants
 from relax_onnx_passes.flow.containers import ContainerForm, SequenceValue
-from relax_onnx_passes.flow.forms import Fork, Form, TensorForm, Unranked, form_of, join
+from relax_onnx_passes.flow.forms import (
+    Form,
+    RanksForm,
+    TensorForm,
+    Varying,
+    form_of,
+    join,
+    tensor_forms,
+)
 from relax_onnx_passes.flow.outlining import Closure, Outline, branch, fields, opaque, recursive
-from relax_onnx_passes.tensor import movement, operands
+from relax_onnx_passes.tensor import movement
 from relax_onnx_passes.tensor.core import Tensor, constant
 from relax_onnx_passes.tensor.values import Value
 from relax_onnx_passes.tir import scalar as sc
@@ -22,63 +30,13 @@ from relax_onnx_passes.tir.scalar import Dim
 Values = Sequence[Any]  # of `Value`s, whose kinds the caller knows
 
 
-def choose(condition: Tensor, yes: Callable[[], Values], no: Callable[[], Values]) -> list[Any]:
-    """`yes()` if `condition` else `no()`. Dims on which the two agree stay known.
-
-    A branch that cannot be lowered for the shapes at hand is an error only if it is taken.
-    """
-    condition = condition.reshape(())
-    if condition.value is not None:
-        return list(yes() if condition.value else no())
-    traced: list[tuple[Outline, Values]] = []
-    for build, other, avoided in ((yes, no, False), (no, yes, True)):
-        outline = Outline()
-        try:
-            with outline.active():
-                traced.append((outline, build()))
-        except OnnxError as error:
-            for earlier, _ in traced:
-                earlier.abandon()
-            operands.require(condition if avoided else ~condition, f"in the branch taken: {error}")
-            return list(other())
-
-    counts = [len(values) for _, values in traced]
-    dims.require(counts[0] == counts[1], f"the branches give {counts[0]} and {counts[1]} values")
-    pairs = list(zip(*([form_of(x).in_scope() for x in values] for _, values in traced)))
-    forms = [join(*pair) for pair in pairs]
-    then, otherwise = (o.close("branch", lambda v=v: _pack(forms, v)) for o, v in traced)  # type: ignore[misc]
-    results = _unpack(forms, fields(branch(_test(condition), then.call, otherwise.call)))
-    for result, pair in zip(results, pairs):
-        if isinstance(result, Unranked) and all(map(_has_rank, pair)):
-            result.fork = Fork(condition, *pair)
-    return results
-
-
-def for_either_rank(inputs: Values, lower: Callable[[list[Any]], Values]) -> list[Any] | None:
-    """`lower(inputs)` once for each side of an input's fork, or None if no input has one."""
-    forks = {x: x.fork for x in inputs if isinstance(x, Unranked) and x.fork}
-    if not forks:
-        return None
-    condition = next(iter(forks.values())).condition
-
-    def side(taken: bool) -> Values:
-        ranked = {
-            x: (fork.if_true if taken else fork.if_false).unpack(x.expr)
-            for x, fork in forks.items()
-            if fork.condition is condition
-        }
-        return lower([ranked.get(x, x) for x in inputs])
-
-    return choose(condition, lambda: side(True), lambda: side(False))
-
-
 @dataclass
 class Trip:
     """What one trip of a loop gives."""
 
     state: Values = ()
     pieces: Values = ()  # tensors to join along their first axis, or sequences to join
-    proceed: Tensor | None = None  # whether another trip may follow; None is true
+    proceed: Tensor | None = None  # a scalar: whether another trip may follow; None is true
 
 
 def repeat(
@@ -95,11 +53,10 @@ def repeat(
         only = body(0, *state)
         return list(only.state), list(only.pieces)
 
-    step, forms, trip = _trace(body, [*map(form_of, state)])
-    pieces = [form_of(piece).in_scope() for piece in trip.pieces]
-    is_counted = trip.proceed is None and _is_true(begin)
+    step, forms, pieces, can_stop = _trace(body, [*map(form_of, state)])
+    is_counted = not can_stop and _is_true(begin)
     totals = [_total(piece, count if is_counted else None) for piece in pieces]
-    driver = _driver(step, pieces, can_stop=trip.proceed is not None)
+    driver = _driver(step, pieces, can_stop)
 
     def some_trips() -> relax.Expr:
         return relax.Call(driver, [_span(0, count), initial, step.captures])
@@ -132,8 +89,8 @@ def scan(
 def as_rows(outputs: Values) -> list[Tensor]:
     """The pieces that join into a stack of `outputs`."""
     for x in outputs:
-        dims.require(isinstance(x, Tensor), f"a scan output cannot be {x}")
-    return [movement.expand_dims(x, 0) for x in outputs]
+        dims.require(isinstance(x, Tensor | Varying), f"a scan output cannot be {x}")
+    return [variants.apply(lambda y: movement.expand_dims(y, 0), x) for x in outputs]
 
 
 def row(x: Tensor, index: Dim, axis: int = 0) -> Tensor:
@@ -141,16 +98,22 @@ def row(x: Tensor, index: Dim, axis: int = 0) -> Tensor:
     return movement.squeeze(movement.narrow(x, axis, index, 1), axis)
 
 
-def _trace(body: Callable[..., Trip], forms: list[Form]) -> tuple[Closure, list[Form], Trip]:
-    """The body as a function from an index and a state to (proceed, state, *pieces)."""
+def _trace(
+    body: Callable[..., Trip], forms: list[Form]
+) -> tuple[Closure, list[Form], list[Form], bool]:
+    """The body as a function from an index and a state to (proceed, state, *pieces).
+
+    Also the forms of the state and of the pieces, and whether the body can stop the loop.
+    """
     while True:
         index, state = tirx.Var("trip", "int64"), relax.Var("state", relax.AnyType())
         outline = Outline([relax.Var("index", relax.ShapeType([index])), state])
         with outline.active():
             trip = body(index, *_unpack_state(forms, state))
             dims.require(len(trip.state) == len(forms), "the body gives too few carried values")
-            if trip.proceed is not None:
-                trip.proceed = None if _is_true(trip.proceed) else trip.proceed.reshape(())
+            if trip.proceed is not None and _is_true(trip.proceed):
+                trip.proceed = None
+            piece_forms = [*map(form_of, trip.pieces)]
             wider = [join(form, form_of(x)) for form, x in zip(forms, trip.state)]
         if all(new is old for new, old in zip(wider, forms)):
             break
@@ -162,7 +125,12 @@ def _trace(body: Callable[..., Trip], forms: list[Form]) -> tuple[Closure, list[
         proceed = following if trip.proceed is None else trip.proceed.expr
         return [proceed, following, *(form_of(x).pack(x) for x in trip.pieces)]
 
-    return outline.close("trip", results), forms, trip
+    return (
+        outline.close("trip", results),
+        forms,
+        [f.in_scope() for f in piece_forms],
+        trip.proceed is not None,
+    )
 
 
 def _driver(step: Closure, pieces: list[Form], can_stop: bool) -> relax.Expr:
@@ -212,6 +180,10 @@ def _merger(pieces: list[Form]) -> Closure:
 def _appended(a: Any, b: Any) -> Value:
     if isinstance(a, SequenceValue):
         return a.spliced(a.length, a.length, b)
+    return variants.apply_at_one_rank(_joined, a, b)
+
+
+def _joined(a: Tensor, b: Tensor) -> Tensor:
     for old, new in zip(a.shape[1:], b.shape[1:]):
         dims.require_equal(old, new, "the tensors to be joined differ in shape")
     return movement.concat([a, b], 0)
@@ -219,9 +191,10 @@ def _appended(a: Any, b: Any) -> Value:
 
 def _total(piece: Form, count: Dim | None) -> Form:
     """The form of `count` pieces joined."""
+    if isinstance(piece, RanksForm):
+        return replace(piece, by_rank={r: _total(f, count) for r, f in piece.by_rank.items()})
     if not isinstance(piece, TensorForm):
         return piece
-    assert piece.shape
     rows, *rest = piece.shape
     is_known = count is not None and rows is not None
     return replace(piece, shape=(dims.product([count, rows]) if is_known else None, *rest))
@@ -230,9 +203,8 @@ def _total(piece: Form, count: Dim | None) -> Form:
 def _nothing(total: Form) -> Value:
     if isinstance(total, ContainerForm):
         return total.kind([])
-    assert isinstance(total, TensorForm) and total.shape
-    shape = [0 if dim is None else dim for dim in total.shape]
-    return movement.full(shape, 0, total.dtype)
+    form = tensor_forms(total)[0]
+    return movement.full([0 if dim is None else dim for dim in form.shape], 0, form.dtype)
 
 
 def _span(start: Dim, count: Dim) -> relax.ShapeExpr:
@@ -251,10 +223,6 @@ def _as_flag(packed: relax.Expr) -> relax.Var:
 
 def _is_true(condition: Tensor) -> bool:
     return condition.value is not None and condition.value.size == 1 and bool(condition.value.all())
-
-
-def _has_rank(form: Form) -> bool:
-    return isinstance(form, TensorForm) and form.shape is not None
 
 
 def _pack(forms: Sequence[Form], values: Values) -> list[relax.Expr]:

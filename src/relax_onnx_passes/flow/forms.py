@@ -5,10 +5,13 @@ Relax sees such a value as an opaque object. Its form says how to get the value 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any, Self, cast
 
 import numpy as np
+import tvm
 from tvm import relax, tirx
 
 from relax_onnx_passes.dialect import dtypes
@@ -20,6 +23,10 @@ from relax_onnx_passes.tensor.values import Value
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim
 
+MAX_RANK = 8  # of a tensor whose rank is known only at run time
+_BEYOND = MAX_RANK + 1  # stands for all larger ranks
+_RANK = tvm.ir.Op.get("relax.inspect.tensor_ndim")
+
 
 class Form:
     is_optional = False
@@ -28,7 +35,7 @@ class Form:
         """A form that fits values of both. It is `self` if that one does."""
         raise NotImplementedError
 
-    def keeping(self, keep: Callable[[Dim], bool]) -> Form:
+    def keeping(self, keep: Callable[[Dim], bool]) -> Self:
         """This form with only some of its dims known."""
         raise NotImplementedError
 
@@ -39,10 +46,9 @@ class Form:
         """The packed value, with a new variable for each dim that is not known."""
         raise NotImplementedError
 
-    def in_scope(self) -> Form:
+    def in_scope(self) -> Self:
         """This form without the dims that the current builder cannot name."""
-        facts = current().facts
-        return self.keeping(lambda dim: all(map(facts.knows, sc.free_symbols(dim))))
+        return self.keeping(current().facts.defines)
 
 
 class Packed(Value):
@@ -69,18 +75,15 @@ def join(a: Form, b: Form) -> Form:
 @dataclass(frozen=True, eq=False)
 class TensorForm(Form):
     dtype: np.dtype
-    shape: tuple[Dim | None, ...] | None  # None is an unknown dim, or an unknown rank
+    shape: tuple[Dim | None, ...]  # None is an unknown dim
 
     def __str__(self) -> str:
         return f"a tensor of {self.dtype}"
 
     def join(self, other: Form) -> Form:
-        if not isinstance(other, TensorForm) or other.dtype != self.dtype:
-            raise OnnxError(f"a value cannot be both {self} and {other}")
-        if self.shape is None:
-            return self
-        if other.shape is None or len(other.shape) != len(self.shape):
-            return replace(self, shape=None)
+        if not isinstance(other, TensorForm) or len(other.shape) != len(self.shape):
+            return RanksForm(self.dtype, {}).join(self).join(other)
+        _require_one_type(self, other)
         shape = tuple(
             None if a is None or b is None or not dims.same(a, b) else a
             for a, b in zip(self.shape, other.shape)
@@ -89,52 +92,147 @@ class TensorForm(Form):
             self if all(a is b for a, b in zip(shape, self.shape)) else replace(self, shape=shape)
         )
 
-    def keeping(self, keep: Callable[[Dim], bool]) -> Form:
-        if self.shape is None:
-            return self
+    def keeping(self, keep: Callable[[Dim], bool]) -> Self:
         return replace(self, shape=tuple(d if d is None or keep(d) else None for d in self.shape))
 
     def pack(self, value: Value) -> relax.Expr:
-        return view(value.expr, crosses_as(self.dtype)) if isinstance(value, Tensor) else value.expr
+        return packed(value)
 
-    def unpack(self, expr: relax.Expr) -> Value:
-        if self.shape is None:
-            return Unranked(expr, self.dtype)
+    def unpack(self, expr: relax.Expr) -> Tensor:
         shape = [tirx.Var("n", "int64") if dim is None else dim for dim in self.shape]
         var = current().match_cast(expr, relax.TensorType(shape, crosses_as(self.dtype)))
         return Tensor(tuple(shape), self.dtype, view(var, dtypes.carrier(self.dtype)))
 
 
 @dataclass(frozen=True, eq=False)
-class Fork:
-    """Which of two forms a tensor has, by a condition known at run time."""
+class RanksForm(Form):
+    """A tensor that has one of several ranks."""
 
-    condition: Tensor
-    if_true: Form
-    if_false: Form
+    dtype: np.dtype
+    by_rank: Mapping[int, Any]  # to a `TensorForm`
+
+    @staticmethod
+    def of_any_rank(dtype: np.dtype) -> RanksForm:
+        return RanksForm(dtype, {r: TensorForm(dtype, (None,) * r) for r in range(_BEYOND + 1)})
+
+    def __str__(self) -> str:
+        return f"a tensor of {self.dtype}"
+
+    def join(self, other: Form) -> Form:
+        _require_one_type(self, other)
+        by_rank = dict(self.by_rank)
+        for form in tensor_forms(other):
+            if (rank := len(form.shape)) > MAX_RANK:
+                rank, form = _BEYOND, TensorForm(self.dtype, (None,) * _BEYOND)
+            by_rank[rank] = by_rank[rank].join(form) if rank in by_rank else form
+        return self if by_rank == self.by_rank else replace(self, by_rank=by_rank)
+
+    def keeping(self, keep: Callable[[Dim], bool]) -> Self:
+        return replace(self, by_rank={r: form.keeping(keep) for r, form in self.by_rank.items()})
+
+    def pack(self, value: Value) -> relax.Expr:
+        return packed(value)
+
+    def unpack(self, expr: relax.Expr) -> Varying:
+        cases = {rank: Case.packed_in(expr, self.by_rank[rank]) for rank in sorted(self.by_rank)}
+        if _BEYOND in cases:
+            cases[_BEYOND] = Case(self.by_rank[_BEYOND], _refuse_rank)
+        return Varying(sc.minimum(rank_of(expr, self.dtype), _BEYOND), cases, lambda: expr)
 
 
-class Unranked(Packed):
-    """A tensor whose rank is known only at run time.
+def tensor_forms(form: Form) -> list[TensorForm]:
+    """The form of a tensor, for each rank that it may have."""
+    assert isinstance(form, TensorForm | RanksForm)
+    return [*form.by_rank.values()] if isinstance(form, RanksForm) else [form]
 
-    If it has a `fork`, the sweep lowers each node that reads it once for either rank.
+
+def _require_one_type(form: TensorForm | RanksForm, other: Form) -> None:
+    if not isinstance(other, TensorForm | RanksForm) or other.dtype != form.dtype:
+        raise OnnxError(f"a value cannot be both {form} and {other}")
+
+
+def _refuse_rank() -> Tensor:
+    raise OnnxError(f"a rank that is known only at run time must be at most {MAX_RANK}")
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """One of the tensors that a `Varying` may be."""
+
+    form: TensorForm
+    tensor: Callable[[], Tensor]  # to be called only in a scope where the case holds
+    known: Tensor | None = None  # the tensor, if its elements are known
+
+    @staticmethod
+    def of_known(x: Tensor) -> Case:
+        return Case(TensorForm(x.dtype, x.shape), lambda: x, x)
+
+    @staticmethod
+    def packed_in(expr: relax.Expr, form: TensorForm) -> Case:
+        return Case(form, lambda: form.unpack(expr))
+
+
+class Varying(Packed):
+    """A tensor whose rank, or whose elements as a shape, are one of a few. A dim selects which.
+
+    Tensors with the same selector vary together.
     """
 
-    def __init__(self, expr: relax.Expr, dtype: np.dtype, fork: Fork | None = None) -> None:
-        self._expr = expr
-        self.dtype = dtype
-        self.fork = fork
+    def __init__(
+        self, selector: Dim, cases: Mapping[int, Case], pack: Callable[[], relax.Expr]
+    ) -> None:
+        self.selector = selector
+        self.dtype = next(iter(cases.values())).form.dtype
+        self._cases, self._pack = cases, pack
+
+    @property
+    def cases(self) -> dict[int, Case]:
+        """By the selector's value: those that the current scope has not ruled out."""
+        return {value: self._cases[value] for value in possible(self.selector, self._cases)}
+
+    def tensor(self, value: int) -> Tensor:
+        """The tensor, in a scope where the selector has `value`."""
+        memo, key = current().memo, ("case", self, value)
+        if key not in memo:
+            memo[key] = self._cases[value].tensor()
+        return cast(Tensor, memo[key])
 
     @property
     def expr(self) -> relax.Expr:
-        return self._expr
+        return self._pack()
 
     @property
     def form(self) -> Form:
-        return TensorForm(self.dtype, None)
+        forms: list[Form] = [case.form for case in self.cases.values()]
+        return functools.reduce(join, forms)
 
     def __repr__(self) -> str:
         return f"a tensor of {self.dtype} whose rank is known only at run time"
+
+
+def possible(selector: Dim, values: Iterable[int]) -> list[int]:
+    """Those of `values` that `selector` may have in the current scope."""
+    left = current().facts.cases.get(sc.key(selector))
+    return [value for value in values if left is None or value in left]
+
+
+def packed(x: Value) -> relax.Expr:
+    return view(x.expr, crosses_as(x.dtype)) if isinstance(x, Tensor) else x.expr
+
+
+def rank_of(tensor: relax.Expr, dtype: np.dtype) -> Dim:
+    """The rank of a packed tensor."""
+    builder = current()
+    unranked = builder.match_cast(tensor, relax.TensorType(dtype=crosses_as(dtype)))
+    return read_size(builder.emit(relax.Call(_RANK, [unranked])), "rank")
+
+
+def read_size(number: relax.Expr, name: str) -> Dim:
+    """A variable for an integer that a builtin gave."""
+    builder, symbol = current(), tirx.Var(name, "int64")
+    shape = relax.op.call_pure_packed("ffi.Shape", number, ty_args=relax.ShapeType(ndim=1))
+    builder.match_cast(builder.emit(shape), relax.ShapeType([symbol]))
+    return symbol
 
 
 def crosses_as(dtype: np.dtype) -> str:

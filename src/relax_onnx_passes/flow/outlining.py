@@ -56,6 +56,14 @@ class Outline:
     def abandon(self) -> None:
         self._builder.close_scopes()
 
+    def absorb(self) -> None:
+        """Make its bindings the current builder's own, in place of a function."""
+        self._outer.absorb(self._builder)
+
+    @property
+    def has_effects(self) -> bool:
+        return self._builder.has_effects
+
     def close(self, name: str, results: Callable[[], list[relax.Expr]]) -> Closure:
         """Add the function to the module. It returns an opaque tuple."""
         with self.active():

@@ -121,7 +121,7 @@ def broadcast_to(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     if dims.identical(x.shape, shape):
         return x
     target = relax.ShapeExpr([sc.as_expr(dim) for dim in shape])
-    return emit(relax.op.broadcast_to(x.expr, target), shape, x.dtype).bounded(x.bounds)
+    return emit(relax.op.broadcast_to(x.expr, target), shape, x.dtype).bounded(bounds_of(x))
 
 
 def full(shape: Sequence[Dim], value: Scalar, dtype: DTypeLike) -> Tensor:

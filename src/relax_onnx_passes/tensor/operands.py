@@ -82,10 +82,26 @@ def read_count(x: Tensor) -> Dim:
     return x.item() if x.known is not None else _to_symbols(x.reshape([1]))[0]
 
 
+class UnfixedLengthError(OnnxError):
+    """A rule needs a length that only a run gives. Its node is lowered again for each length."""
+
+    def __init__(self, message: str, length: Dim = None) -> None:
+        super().__init__(message)
+        self.length = length
+
+
+def fixed(length: Dim, what: str) -> int:
+    """The length of an operand that decides a rank, as an int."""
+    if not dims.is_static(length):
+        raise UnfixedLengthError(f"{what} must be of a fixed length", length)
+    return int(length)
+
+
 def _static_count(x: Tensor) -> int:
-    if not dims.is_static(x.size) or x.size > MAX_RUNTIME_ELEMENTS:
-        raise OnnxError(f"an operand read as integers must be short and of fixed length, not {x}")
-    return int(x.size)
+    what = "an operand that is read as integers"
+    if (count := fixed(x.size, what)) > MAX_RUNTIME_ELEMENTS:
+        raise OnnxError(f"{what} must be short, not {x}")
+    return count
 
 
 def _to_symbols(x: Tensor, limit: int = MAX_DIM) -> list[Dim]:

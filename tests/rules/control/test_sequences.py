@@ -141,7 +141,6 @@ def test_an_empty_optional_has_no_element_to_get():
     [
         ("(seq(float[2]) s) => (y) { y = Relu(s) }", "Relu.*cannot be a sequence"),
         ("(float[2] x) => (y) { y = SequenceLength(x) }", "SequenceLength.*cannot be"),
-        ("(seq(float[]) s, int64 p) => (y) { x = SequenceAt(s, p)  y = Relu(x) }", "Relu.*rank"),
         ("(seq(float[2]) s, int64[2] x) => (y) { y = SequenceInsert(s, x) }", "Insert.*int64"),
     ],
 )

@@ -85,7 +85,6 @@ def test_a_float_range_up_to_a_dim_has_that_dim():
     [
         ("Reshape", [X, [5, -1]], "runtime", "cannot reshape"),
         ("Squeeze", [X, [0]], "runtime", "not of size 1"),
-        ("Squeeze", [X], "symbolic", "change the rank"),
         ("Unsqueeze", [X, [1, -4]], "runtime", "repeat"),
         ("Tile", [X, [1, -1, 1]], "runtime", "negative"),
         ("Range", [0, 5, 0], "runtime", "delta is 0"),

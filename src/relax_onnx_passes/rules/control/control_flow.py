@@ -7,8 +7,9 @@ import numpy as np
 
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.emit.facts import MAX_DIM
-from relax_onnx_passes.flow import control
+from relax_onnx_passes.flow import branching, control, variants
 from relax_onnx_passes.flow.containers import OptionalValue
+from relax_onnx_passes.flow.forms import Varying
 from relax_onnx_passes.rules.sets import lower
 from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor
@@ -18,22 +19,26 @@ from relax_onnx_passes.tir.scalar import Dim
 
 
 @lower("If", 1, 25, widen=False)
-def if_then_else(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Value]:
+def if_then_else(
+    condition: Tensor | Varying, *, then_branch: Subgraph, else_branch: Subgraph
+) -> list[Value]:
     """A branch that cannot be lowered is an error only when it is taken.
 
-    Limit: where the branches differ in rank, a later node is lowered once for each of the two
-    ranks. A value with more possible ranks can only be passed on or returned.
+    Limit: where the branches differ in rank, later nodes take ranks up to 8.
     """
-    return control.choose(condition, then_branch, else_branch)
+    return branching.choose(condition, then_branch, else_branch)
 
 
 @lower("Loop", 1, 25, widen=False)
 def loop(
-    limit: Tensor | None, condition: Tensor | None, *initial: Value, body: Subgraph
+    limit: Tensor | Varying | None,
+    condition: Tensor | Varying | None,
+    *initial: Value,
+    body: Subgraph,
 ) -> list[Value]:
     """With a trip count but no condition, the body's condition is ignored.
 
-    Limit: a carried tensor may change its dims, but not its rank.
+    Limit: a carried tensor that changes its rank must stay within rank 8.
     """
     op.require(len(body.ranks) == 2 + len(initial), "the body has the wrong number of inputs")
     # Some exporters declare these two as vectors of one element.
@@ -45,20 +50,23 @@ def loop(
         index, true = op.full(index_shape, i, np.int64), op.full(flag_shape, True, bool)
         proceed, *results = body(index, true, *state)
         op.require(
-            isinstance(proceed, Tensor) and proceed.dtype == bool,
+            isinstance(proceed, Tensor | Varying) and proceed.dtype == bool,
             f"the body's condition cannot be {proceed}",
         )
         returned[:] = results[: len(state)]
         rows = control.as_rows(results[len(state) :])
-        return control.Trip(returned, rows, proceed if is_conditional else None)
+        return control.Trip(
+            returned, rows, branching.as_scalar(proceed) if is_conditional else None
+        )
 
-    count = MAX_DIM if limit is None else _trip_count(limit)
-    final, stacked = control.repeat(count, initial, trip, condition)
+    count = MAX_DIM if limit is None else _trip_count(branching.as_scalar(limit))
+    begin = None if condition is None else branching.as_scalar(condition)
+    final, stacked = control.repeat(count, initial, trip, begin)
     return [*map(_optional_only_if, final, returned), *stacked]
 
 
 def _trip_count(limit: Tensor) -> Dim:
-    return op.read_sizes(op.minimum(op.maximum(limit.reshape(()), 0), MAX_DIM))[0]
+    return op.read_sizes(op.minimum(op.maximum(limit, 0), MAX_DIM))[0]
 
 
 def _optional_only_if(final: Value, returned: Value) -> Value:
@@ -76,15 +84,18 @@ def scan(
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
-) -> list[Tensor]:
+) -> list[Value]:
     state, scanned = _state_and_scanned(inputs, num_scan_inputs)
     axes = _one_each(scan_input_axes, scanned, "scan_input_axes")
     scanned = [op.moveaxis(x, axis, 0) for x, axis in zip(scanned, axes)]
     final, stacked = _scan(body, state, scanned, _common_dim(scanned, 0), scan_input_directions)
     axes = _one_each(scan_output_axes, stacked, "scan_output_axes")
     backwards = _directions(scan_output_directions, stacked)
-    stacked = [op.flip(y, 0) if backward else y for y, backward in zip(stacked, backwards)]
-    return [*final, *(op.moveaxis(y, 0, axis) for y, axis in zip(stacked, axes))]
+    return [*final, *map(_placed, stacked, axes, backwards)]
+
+
+def _placed(stack: Value, axis: int, backward: int) -> Value:
+    return variants.apply(lambda y: op.moveaxis(op.flip(y, 0) if backward else y, 0, axis), stack)
 
 
 @lower("Scan", 8, 8, widen=False)

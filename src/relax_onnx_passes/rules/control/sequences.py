@@ -1,14 +1,15 @@
 """Operators on sequences and optionals."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
 
 from relax_onnx_passes.dialect import dtypes
 from relax_onnx_passes.emit import dims
-from relax_onnx_passes.flow import control
+from relax_onnx_passes.flow import control, variants
 from relax_onnx_passes.flow.containers import OptionalValue, SequenceValue
-from relax_onnx_passes.flow.forms import TensorForm, Unranked
+from relax_onnx_passes.flow.forms import Varying
 from relax_onnx_passes.rules.sets import lower
 from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor
@@ -17,6 +18,7 @@ from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim
 
 _MAX_UNROLLED = 256  # a longer sequence is built by a loop, so that the module stays small
+_SUM_DIFFERS = "split does not add up to the dimension"
 
 
 @lower("SequenceEmpty", 11, 11)
@@ -26,7 +28,7 @@ def sequence_empty(*, dtype: int = 1) -> SequenceValue:
 
 
 @lower("SequenceConstruct", 11, 11, widen=False)
-def sequence_construct(*inputs: Tensor | Unranked) -> SequenceValue:
+def sequence_construct(*inputs: Tensor | Varying) -> SequenceValue:
     return SequenceValue(inputs)
 
 
@@ -37,14 +39,12 @@ def sequence_length(sequence: SequenceValue) -> Tensor:
 
 @lower("SequenceAt", 11, 11)
 def sequence_at(sequence: SequenceValue, position: Tensor) -> Value:
-    """Limit: if the position or the length is known only at run time, and the elements differ in
-    rank or declare none, the result can only be passed on or returned."""
     return sequence.at(_position(position, sequence.length, sequence.length - 1))
 
 
 @lower("SequenceInsert", 11, 11, widen=False)
 def sequence_insert(
-    sequence: SequenceValue, x: Tensor | Unranked, position: Tensor | None
+    sequence: SequenceValue, x: Tensor | Varying, position: Tensor | None
 ) -> SequenceValue:
     length = sequence.length
     at = length if position is None else _position(position, length, length)
@@ -102,20 +102,27 @@ def split_to_sequence(
         y = op.narrow(x, axis, i * size, size if is_even else sc.clamp(total - i * size, 0, size))
         return y if keepdims or split is not None else op.squeeze(y, axis)
 
+    return _parts(count, part)
+
+
+def _parts(count: Dim, part: Callable[[Dim], Tensor]) -> SequenceValue:
     if _is_short(count):
         return SequenceValue(map(part, range(count)))
-    return control.repeat(count, [], lambda i: control.Trip(pieces=[SequenceValue([part(i)])]))[1][
-        0
-    ]
+    _, (parts,) = control.repeat(count, [], lambda i: control.Trip([], [SequenceValue([part(i)])]))
+    return parts
 
 
 def _split_by_sizes(x: Tensor, sizes: Tensor, axis: int) -> SequenceValue:
     op.require(sizes.ndim == 1, "split must be a scalar or a vector")
     if _is_short(sizes.size):
         return SequenceValue(op.split(x, op.read_sizes(sizes, "split"), axis))
+    if (bounds := sizes.bounds) and dims.is_static(bounds.low) and dims.same(*bounds[:2]):
+        if (size := bounds.low) > 0:  # as exporters write a split into rows
+            dims.require_equal(size * sizes.size, x.shape[axis], _SUM_DIFFERS)
+            return _parts(sizes.size, lambda i: op.narrow(x, axis, i * size, size))
     sizes, total = sizes.astype(np.int64), op.constant(x.shape[axis], np.int64)
     op.require((sizes >= 0) & (sizes <= total), "a size in split is out of range")
-    op.require(op.equal(op.reduce_sum(sizes), total), "split does not add up to the dimension")
+    op.require(op.equal(op.reduce_sum(sizes), total), _SUM_DIFFERS)
 
     def cut(i: Dim, start: Tensor) -> control.Trip:
         size = control.row(sizes, i)
@@ -132,26 +139,22 @@ def _is_short(count: Dim) -> bool:
 @lower("ConcatFromSequence", 11, 11)
 def concat_from_sequence(
     sequence: SequenceValue, *, axis: int, new_axis: Literal[0, 1] = 0
-) -> Tensor:
-    """Limit: the elements of a sequence that is an input of the model must declare their rank."""
+) -> Value:
     op.require(sequence.length > 0, "the sequence is empty")
-    element = sequence.element
-    op.require(
-        isinstance(element, TensorForm) and element.shape is not None,
-        "the elements are not known to have one rank",
-    )
 
-    def part(i: Dim) -> Tensor:
-        x = sequence.at(i)
-        assert isinstance(x, Tensor)
+    def part(x: Tensor) -> Tensor:
         return op.expand_dims(x, axis) if new_axis else x
 
+    def row(i: Dim) -> control.Trip:
+        piece = variants.apply(lambda x: op.moveaxis(part(x), axis, 0), sequence.at(i))
+        return control.Trip(pieces=[piece])
+
     if sequence.items is not None:
-        return op.concat([part(i) for i in range(sequence.length)], axis)
-    _, (joined,) = control.repeat(
-        sequence.length, [], lambda i: control.Trip(pieces=[op.moveaxis(part(i), axis, 0)])
-    )
-    return op.moveaxis(joined, 0, axis)
+        return variants.apply_at_one_rank(
+            lambda *items: op.concat([*map(part, items)], axis), *sequence.items
+        )
+    _, (joined,) = control.repeat(sequence.length, [], row)
+    return variants.apply(lambda x: op.moveaxis(x, 0, axis), joined)
 
 
 @lower("Optional", 15, 28, widen=False)

@@ -10,6 +10,7 @@ from relax_onnx_passes.rewrite.sweep import node
 from relax_onnx_passes.rules.sets import lower, upgrade
 from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor, respell
+from relax_onnx_passes.tensor.operands import fixed
 from relax_onnx_passes.tensor.values import Value
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim
@@ -30,7 +31,6 @@ def reduction(name: str, last: int, axes_input_since: int = 18) -> Callable[[For
         def reduce(
             x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int
         ) -> Tensor:
-            """Limit: axes known only at run time must be of a fixed number, unless `keepdims`."""
             if axes is None or dims.same(axes.size, 0):
                 return formula(x, [] if noop_with_empty_axes else [*range(x.ndim)], bool(keepdims))
             if axes.value is not None:
@@ -66,7 +66,7 @@ def _reduce_where(formula: Formula, x: Tensor, reduced: list[Dim]) -> Tensor:
 
 
 def _drop_where(x: Tensor, reduced: list[Dim], count: Dim) -> Tensor:
-    op.require(dims.is_static(count), "the number of axes must be fixed, unless keepdims is set")
+    count = fixed(count, "axes")
     op.require(sc.all_of(count <= x.ndim, sc.equal(sum(reduced), count)), "the axes repeat")
     shape = list(x.shape)
     for axis in reversed(range(x.ndim)):  # move the later dims up over each reduced one

@@ -7,10 +7,12 @@ import numpy as np
 
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.emit.builder import current
+from relax_onnx_passes.flow import branching
 from relax_onnx_passes.rewrite.sweep import node
 from relax_onnx_passes.rules.sets import lower, upgrade
 from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor
+from relax_onnx_passes.tensor.operands import fixed
 from relax_onnx_passes.tensor.values import Value
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Scalar
@@ -103,16 +105,10 @@ def squeeze_with_attribute(x: Value, *, axes: list[int] | None = None) -> Value:
 
 
 @lower("Squeeze", 13, 25, widen=False)
-def squeeze(x: Tensor, axes: Tensor | None) -> Tensor:
-    """Without `axes`, drops every dim of size 1.
-
-    Limit: ranks are static, so without `axes` a dynamic dim that is 1 at run time is refused.
-    """
+def squeeze(x: Tensor, axes: Tensor | None) -> Value:
+    """Without `axes`, drops every dim of size 1, so that dynamic dims decide the rank."""
     if axes is None:
-        kept = [dim for dim in x.shape if not dims.is_one(dim)]
-        stays = sc.all_of(*(sc.not_equal(dim, 1) for dim in kept))
-        op.require(stays, "without axes, a dynamic dimension of size 1 would change the rank")
-        return x.reshape(kept)
+        return _without_ones(x)
     dropped = op.read_axes(axes, x.ndim)
     if dims.is_static(*dropped):
         return op.squeeze(x, *dropped)
@@ -127,6 +123,33 @@ def squeeze(x: Tensor, axes: Tensor | None) -> Tensor:
     )
 
 
+def _without_ones(x: Tensor) -> Value:
+    shape = [dim for dim in x.shape if not dims.is_one(dim)]
+    stays = [dims.simplify(sc.not_equal(dim, 1)) for dim in shape]
+    doubtful = [sc.cast(sc.negate(stay), "int64") for stay in stays if not dims.provable(stay)]
+    places = [sum(sc.select(stay, 1, 0) for stay in stays[:axis]) for axis in range(len(shape))]
+
+    def kept(place: int, dropped: int) -> Dim:
+        """The dim that ends up at `place`: the last one that may, unless an earlier one does."""
+        *earlier, dim = (
+            axis
+            for axis in range(place, place + dropped + 1)
+            if not dims.provable(sc.not_equal(places[axis], place))
+            and sum(map(sc.is_symbolic, stays[axis + 1 :])) >= dropped - (axis - place)
+        )
+        result = shape[dim]
+        for axis in reversed(earlier):
+            is_here = sc.all_of(stays[axis], sc.equal(places[axis], place))
+            result = sc.select(is_here, shape[axis], result)
+        return dims.named(result) if earlier else result
+
+    shapes = {
+        dropped: [kept(place, dropped) for place in range(len(shape) - dropped)]
+        for dropped in range(len(doubtful) + 1)
+    }
+    return branching.reshaped(x, sum(doubtful), shapes)
+
+
 @upgrade("Unsqueeze", 1, 11)
 def unsqueeze_with_attribute(x: Value, *, axes: list[int]) -> Value:
     return node("Unsqueeze", 13, x, op.constant(axes, np.int64))
@@ -134,8 +157,7 @@ def unsqueeze_with_attribute(x: Value, *, axes: list[int]) -> Value:
 
 @lower("Unsqueeze", 13, 25, widen=False)
 def unsqueeze(x: Tensor, axes: Tensor) -> Tensor:
-    op.require(dims.is_static(axes.size), "the number of axes must be fixed")
-    rank = x.ndim + axes.size
+    rank = x.ndim + fixed(axes.size, "axes")
     new = op.read_axes(axes, rank)
     if dims.is_static(*new):
         return op.expand_dims(x, *new)

@@ -11,7 +11,7 @@ from relax_onnx_passes.emit.facts import MAX_DIM
 from relax_onnx_passes.rewrite.sweep import node
 from relax_onnx_passes.rules.sets import lower, upgrade
 from relax_onnx_passes.tensor import op
-from relax_onnx_passes.tensor.core import Tensor
+from relax_onnx_passes.tensor.core import Tensor, respell
 from relax_onnx_passes.tensor.values import Value
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim
@@ -26,11 +26,47 @@ def concat_with_default_axis(*inputs: Value, axis: int = 1) -> Value:
 
 @lower("Concat", 4, 13, widen=False)
 def concat(*inputs: Tensor, axis: int) -> Tensor:
-    joined = op.concat(inputs, axis)
+    """An input of length 0 along `axis` may have any other dims, as in ONNX Runtime."""
+    joined = op.concat(_fitted(inputs, axis), axis)
     is_shape = joined.ndim == 1 and joined.dtype == np.int64 and dims.is_static(joined.size)
     if is_shape and joined not in inputs and any(x.known is not None for x in inputs):
         joined.parts = inputs if joined.known is None else ()
     return joined
+
+
+def _fitted(inputs: Sequence[Tensor], axis: int) -> Sequence[Tensor]:
+    """`inputs` with the other dims of the first one whose length is not 0."""
+    rank = max(x.ndim for x in inputs)
+    axis = dims.axis(axis, rank)
+    inputs = [x for x in inputs if x.ndim == rank or not dims.identical(x.shape, (0,))]
+    if any(x.ndim != rank for x in inputs):
+        return inputs
+    inputs = [x for x in inputs if not dims.same(x.shape[axis], 0)] or inputs[:1]
+    is_filled = [dims.simplify(x.shape[axis] > 0) for x in inputs]
+    filled = [x for x, condition in zip(inputs, is_filled) if dims.provable(condition)]
+
+    def common(k: int) -> Dim:
+        dim = dims.simplest(x.shape[k] for x in filled or inputs)
+        if k == axis or filled or all(dims.same(x.shape[k], dim) for x in inputs):
+            return dim
+        if dims.is_static(dim):  # it is worth more than an empty input of fixed dims
+            return dim
+        dim = inputs[0].shape[k]
+        for x, condition in reversed([*zip(inputs, is_filled)]):
+            dim = dims.settle(sc.select(condition, x.shape[k], dim))
+        return dims.named(dim)
+
+    def fitted(x: Tensor) -> Tensor:
+        shape = sc.replaced(others, axis, x.shape[axis])
+        if not all(map(dims.same, x.shape, shape)):
+            op.require(
+                sc.any_of(sc.equal(x.shape[axis], 0), sc.all_of(*map(sc.equal, x.shape, shape))),
+                f"an input is {x}, but must have the shape {dims.spell_shape(shape)}",
+            )
+        return respell(x, shape)
+
+    others = tuple(map(common, range(rank)))
+    return [*map(fitted, inputs)]
 
 
 @upgrade("Split", 1, 11)
