@@ -7,7 +7,7 @@ shrinks the choices, through `cases`.
 import numpy as np
 from hypothesis import reject, strategies
 
-from fuzz import dimensions, motifs, recipes, schemas
+from fuzz import dimensions, motifs, ranks, recipes, schemas
 from fuzz.data import is_float
 from fuzz.draft import Draft, pairs, require
 from fuzz.specification import NoAnswer
@@ -160,4 +160,5 @@ KINDS = {
     "images": (15, images),
     "products": (15, products),
     "dims": (8, dimensions.arithmetic),
+    "ranks": (4, ranks.varying),
 }

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from relax_onnx import OnnxError
-from support import FORMS, check, check_node, node_model, parse, plain, random
+from relax_onnx import OnnxError, from_onnx
+from relax_onnx_passes import OnnxSemanticsPipeline
+from support import FORMS, check, check_node, node_model, ops, parse, plain, random, tuned
 
 X = random(3, 5)
 END = np.iinfo(np.int64).max
@@ -92,3 +93,22 @@ def test_run_time_checks(op, inputs, options, message):
     run = plain(model)
     with pytest.raises(OnnxError, match=f"under_test.*{message}"):
         run(feeds)
+
+
+def test_an_empty_input_of_concat_may_have_other_dims():
+    model = parse("(float[a,b] x, float[c,d] z) => (y) { y = Concat<axis=1>(x, z) }")
+    shapes = [
+        ((0, 0), (2, 3)),
+        ((5, 0), (2, 3)),
+        ((2, 3), (1, 0)),
+        ((2, 1), (2, 3)),
+        ((3, 0), (2, 0)),
+    ]
+    check(model, *({"x": random(*x), "z": random(*z)} for x, z in shapes))
+    with pytest.raises(OnnxError, match=r"is float32\[3, 2\], but must have the shape \[2, 2\]"):
+        tuned(model)({"x": random(2, 1), "z": random(3, 2)})
+
+
+def test_a_cache_is_extended_by_one_plain_concat():
+    model = parse("(float[b,2,p,4] x, float[b,2,s,4] z) => (y) { y = Concat<axis=2>(x, z) }")
+    assert ops(OnnxSemanticsPipeline()(from_onnx(model))) == ["relax.concat"]
