@@ -124,6 +124,7 @@ LINEAR = [
 ]
 
 TREES = [
+    regressor(classic("target", 150, [[0, 0]]), n_targets=1),
     regressor(classic("target", 19, [[0]]), n_targets=1, base_values=[0.5]),
     regressor(
         classic("target", 3, [[0, 1]]),

@@ -12,7 +12,10 @@ from relax_onnx_passes.dialect.signature import ValueType
 
 def attribute_value(attribute: onnx.AttributeProto) -> Any:
     """Numbers, strings, arrays, and lists of them. A type is a `ValueType`'s fields, in order."""
-    return _plain(onnx.helper.get_attribute_value(attribute))
+    value = onnx.helper.get_attribute_value(attribute)
+    if attribute.type == attribute.STRINGS:
+        return [string.decode(errors="replace") for string in value]
+    return value if attribute.type in (attribute.INTS, attribute.FLOATS) else _plain(value)
 
 
 def _plain(value: Any) -> Any:

@@ -17,6 +17,7 @@ from relax_onnx_passes.dialect import dtypes
 
 PREFIX = "onnx."
 SUBGRAPH_ATTRIBUTE = "onnx.subgraph"  # marks a function that stands for a graph attribute
+LONG_LIST = 1024  # items of an attribute; a forest's lists have millions
 
 
 @functools.cache
@@ -130,10 +131,26 @@ def node_name(expr: relax.Expr) -> str:
 def _store(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return dtypes.to_constant(value, value.dtype.name)
+    if isinstance(value, list) and len(value) > LONG_LIST and (packed := _packed(value)):
+        return packed
     return [_store(item) for item in value] if isinstance(value, list | tuple) else value
 
 
+def _packed(items: list[Any]) -> dict[str, Any] | None:
+    """A list of one plain type as a constant, since TVM converts an array's items one by one."""
+    kinds = set(map(type, items))
+    if kinds in ({int}, {float}):
+        return {"items": dtypes.to_constant(np.array(items, *kinds))}
+    if kinds != {str}:
+        return None
+    positions = {text: position for position, text in enumerate(dict.fromkeys(items))}
+    return {"items": dtypes.to_constant(np.array([*map(positions.get, items)])), "of": [*positions]}
+
+
 def _load(value: Any) -> Any:
+    if isinstance(value, tvm_ffi.Map):
+        items = dtypes.from_constant(value["items"])
+        return (np.array(_load(value["of"]), object)[items] if "of" in value else items).tolist()
     if isinstance(value, tvm_ffi.Array):
         return [_load(item) for item in value]
     if isinstance(value, str):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from relax_onnx_passes.dialect.ops import RawCall
+from relax_onnx_passes.dialect.ops import LONG_LIST, RawCall
 from relax_onnx_passes.emit.builder import current
 from relax_onnx_passes.tensor.core import MAX_SYMBOLIC_ELEMENTS, Tensor
 from relax_onnx_passes.tensor.values import Value
@@ -30,6 +30,8 @@ def lower_once(raw: RawCall, inputs: list[Value | None], lower: Callable[[], Any
 
 
 def _is_large(value: Any) -> bool:
+    if isinstance(value, list):
+        return len(value) > LONG_LIST
     array = value.known if isinstance(value, Tensor) else value
     return isinstance(array, np.ndarray) and array.size > MAX_SYMBOLIC_ELEMENTS
 

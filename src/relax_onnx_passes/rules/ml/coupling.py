@@ -68,7 +68,7 @@ def _minimum_on_simplex(q: Tensor) -> Tensor:
                         p[n, j] /= 1 + step
 
     def body(p: loops.Buffer) -> None:
-        with loops.loop(samples) as n:
+        with loops.parallel([samples]) as (n,):
             solve(p, n)
 
     return op.procedure([([samples, classes], q.dtype)], body)[0]

@@ -149,7 +149,7 @@ def _last_not_above(keys: Tensor, x: Tensor) -> Tensor:
     (count,) = keys.shape
 
     def search(y: loops.Buffer) -> None:
-        with loops.grid(x.shape) as i:
+        with loops.parallel(x.shape) as i:
             found, step = loops.variable(0), loops.variable(1 << count.bit_length())
             with loops.loop(count.bit_length()):
                 step.value >>= 1

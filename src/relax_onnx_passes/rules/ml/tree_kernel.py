@@ -26,7 +26,7 @@ _HIGH, _LOW, _FEATURE, _THRESHOLD = range(_WORDS := 4)  # the words of a node
 _TREES_AT_ONCE = 8
 _MAX_BLOCK_ROWS = 128
 _MIN_BLOCKS = 32  # for the threads to share, if there are that many rows
-_MIN_PARALLEL_WALKS = 2048
+_MIN_BLOCK_WALKS = 512
 
 
 @dataclass(frozen=True)
@@ -92,15 +92,13 @@ class _Walk:
 
     def run(self) -> Tensor:
         rows = self._x.shape[0]
+        least = sc.ceildiv(_MIN_BLOCK_WALKS, self._roots.size)
+        size = sc.maximum(sc.minimum(rows // _MIN_BLOCKS, _MAX_BLOCK_ROWS), least)
 
         def body(y: loops.Buffer) -> None:
-            with loops.when(rows * self._roots.size < _MIN_PARALLEL_WALKS):
-                self._block(y, 0, rows)
-            with loops.otherwise():
-                size = loops.let(sc.clamp(rows // _MIN_BLOCKS, 1, _MAX_BLOCK_ROWS))
-                with loops.loop(sc.ceildiv(rows, size), tirx.ForKind.PARALLEL) as block:
-                    start = loops.let(block * size)
-                    self._block(y, start, loops.let(sc.minimum(size, rows - start)))
+            with loops.parallel([sc.ceildiv(rows, size)]) as (block,):
+                start = loops.let(block * size)
+                self._block(y, start, loops.let(sc.minimum(size, rows - start)))
 
         return op.procedure([([rows, self._targets], self._x.dtype)], body)[0]
 

@@ -76,6 +76,9 @@ def tree_ensemble_regressor(
 ) -> Tensor:
     forest, votes = _read_nodes(attributes, "target")
     targets = n_targets or int(votes.targets.max(initial=0)) + 1
+    if targets == 1:  # skl2onnx repeats a leaf's weight, and ONNX Runtime reads just the first
+        leaves, first = np.unique(votes.leaves, return_index=True)
+        votes = Votes(votes.leaf_count, leaves, votes.targets[first], votes.weights[first])
     y = ensemble(_in_precision_of(x, forest), forest, votes, targets, aggregate_function)
     return scores.transformed(_plus_base(y, attributes), post_transform).astype(np.float32)
 
