@@ -2,8 +2,11 @@
 
 import inspect
 import itertools
+import re
+import typing
 from collections import defaultdict
 from pathlib import Path
+from typing import Literal
 
 import onnx
 
@@ -18,28 +21,7 @@ REFUSED = "refused"
 
 _INTERNAL_DOMAIN = "relax_onnx"
 _LIMIT = "Limit: "
-_INTRODUCTION = """\
-# Operators
-
-`make docs` generates this page from the rules and from ONNX's schemas, up to opset {opset}.
-
-A version is an opset in which ONNX changed an operator. Add has the versions 7 and 13 and none in
-between, so a model at opset 12 uses version 7. Each version is handled in one of these ways:
-
-| Way | Meaning |
-|---|---|
-| rule | A rule lowers it to Relax |
-| upgrade | A rule rewrites it as a later version |
-| decomposition | A rule rewrites it as simpler operators |
-| function body | The body in ONNX's schema is expanded |
-| boundary | The importer rewrites it to work on [codes and rows](tabular.md) |
-
-Every attribute, optional input and element type is supported, except as the column Limits says.
-Strings serve only as [labels and categories](tabular.md), and complex numbers are refused.
-Ranks are static: an operand that
-decides a result's rank, such as Reshape's `shape`, must have a fixed length. What is refused raises
-`OnnxError`, which names the node. Add what is missing by [writing a rule](writing-a-rule.md).
-"""
+_INTRODUCTION = Path(__file__).with_name("operators_introduction.md")
 
 
 def _rules_by_operator() -> dict[str, list[tuple[str, Rule]]]:
@@ -71,7 +53,22 @@ def coverage() -> dict[str, dict[int, str]]:
 def _limits(rules: list[tuple[str, Rule]]) -> str:
     docstrings = (inspect.getdoc(rule.function) or "" for _, rule in rules)
     texts = (" ".join(doc.partition(_LIMIT)[2].split()).replace("*", r"\*") for doc in docstrings)
-    return " ".join(text[0].upper() + text[1:] for text in dict.fromkeys(texts) if text)
+    stated = " ".join(_capitalized(text) for text in dict.fromkeys(texts) if text)
+    unstated = (x for _, rule in rules for x in _fixed_attributes(rule) if x[0] not in stated)
+    fixed = (f"`{name}` must be {value!r}." for name, value in dict.fromkeys(unstated))
+    return " ".join(filter(None, [stated, *fixed]))
+
+
+def _capitalized(text: str) -> str:
+    """A sentence that starts with the name of an attribute keeps that as it is spelled."""
+    return text if re.match(r"[a-z]+[_A-Z]", text) else text[0].upper() + text[1:]
+
+
+def _fixed_attributes(rule: Rule) -> list[tuple[str, object]]:
+    """Those for which the rule's annotation allows one value only."""
+    hints = typing.get_type_hints(rule.function) if inspect.isfunction(rule.function) else {}
+    choices = {n: typing.get_args(h) for n, h in hints.items() if typing.get_origin(h) is Literal}
+    return [(name, values[0]) for name, values in choices.items() if len(values) == 1]
 
 
 def _versions(ways: dict[int, str]) -> str:
@@ -89,8 +86,8 @@ def render() -> str:
         elif domain != _INTERNAL_DOMAIN:
             row = f"| {op_type} | {_versions(ways)} | {_limits(rules[name])} |"
             rows[domain or "ai.onnx"].append(row)
-    lines = [_INTRODUCTION.format(opset=onnx.defs.onnx_opset_version())]
-    lines += ["## Refused", "", "| Domain | Operators |", "|---|---|"]
+    lines = [_INTRODUCTION.read_text("utf-8").format(opset=onnx.defs.onnx_opset_version())]
+    lines += ["| Domain | Operators |", "|---|---|"]
     lines += [f"| {domain} | {', '.join(refused[domain])} |" for domain in sorted(refused)]
     for domain in sorted(rows):
         lines += ["", f"## {domain}", "", "| Operator | Versions | Limits |", "|---|---|---|"]

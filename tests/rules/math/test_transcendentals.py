@@ -55,3 +55,19 @@ def test_shrink_of_integers(bias):
 def test_activations_of_a_scalar():
     check_node("Softplus", [np.float32(-3)], witness=reference)
     check_node("Tanh", [np.float16(0.01)], witness=reference, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "body, factor",
+    [
+        ("y = Sigmoid(x)", lambda x: 1),
+        ("s = Sigmoid(x)  y = Mul(x, s)", lambda x: x),
+        ("p = MatMul(x, one)  y = Sigmoid(p)", lambda x: 1),
+    ],
+)
+def test_small_sigmoids_keep_their_digits(body, factor):
+    """Down to the smallest normal number: an absolute tolerance would pass a result of 0."""
+    x = np.linspace(-87, -5, 165, dtype=np.float32).reshape(-1, 1)
+    expected = np.float32(factor(x) * FUNCTIONS["Sigmoid"](np.float64(x)))
+    model = parse(f"(float[n, 1] x) => (y) <float[1, 1] one = {{1}}> {{ {body} }}")
+    check(model, {"x": x}, witness=lambda *_: [expected], rtol=2e-6, atol=0)

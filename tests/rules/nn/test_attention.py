@@ -109,3 +109,38 @@ def test_flex_attention_with_a_captured_bias():
 def test_invalid_flex_attention(heads, modifier, message):
     with pytest.raises(OnnxError, match=message):
         plain(flex_model(heads, modifier))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Attention<scale = 1.0>(q, k, v)",
+        """t = Transpose<perm = [0, 1, 3, 2]>(k)  s = MatMul(q, t)  m = Where(seen, s, hidden)
+        p = Softmax(m)  y = MatMul(p, v)""",
+    ],
+    ids=["whole", "spelled out with Where"],
+)
+def test_scores_far_from_zero(body):
+    """Their powers overflow or vanish, unless each row's maximum is subtracted first."""
+    model = parse(
+        f"""(float[1,2,s,8] q, float[1,2,t,8] k, float[1,2,t,8] v) => (y)
+        <bool seen = {{1}}, float hidden = {{-1e4}}> {{ {body} }}""",
+        opset=23,
+    )
+    sets = []
+    for queries, sign in ((1, 1), (1, -1), (40, 1), (40, -1)):
+        given = feeds(q=(1, 2, queries, 8), k=(1, 2, 300, 8), v=(1, 2, 300, 8))
+        given["q"][..., 0], given["k"][..., 0] = 15 * sign, 15
+        sets.append(given)
+    check(model, *sets, witness=reference, atol=1e-4)
+
+
+def test_only_a_row_that_sees_no_key_is_zero():
+    model = parse(
+        """(float[1,1,3,4] q, float[1,1,3,4] k, bool[3,3] mask) => (y) {
+        y = Attention<is_causal = 1>(q, k, k, mask) }""",
+        opset=24,
+    )
+    given = {**feeds(q=(1, 1, 3, 4), k=(1, 1, 3, 4)), "mask": np.tile([False, True, True], (3, 1))}
+    given["q"][0, 0, 2] = np.nan
+    check(model, given, witness=reference)

@@ -34,7 +34,7 @@ def attention(
     past_present_share_buffer: int = 0,
     **attributes: Any,
 ) -> tuple[Tensor, ...]:
-    """Limit: do_rotary is refused."""
+    """Limit: do_rotary is refused, as it is by ONNX Runtime on the CPU."""
     op.require(x.ndim == 3 and weights.ndim == 2, f"cannot project {x} by {weights}")
     if past_present_share_buffer and past is not None:
         op.require(past_length is not None, "a shared buffer needs past_sequence_length")

@@ -54,8 +54,8 @@ def group_query_attention(
 ) -> tuple[Tensor, ...]:
     """The cache grows by the new tokens, or is a buffer of fixed length that they are written into.
 
-    Limit: a quantized cache (k_quant_type, v_quant_type), sliding_window_cache, qk_output, and the
-    inputs q_norm_weight and k_norm_weight are refused.
+    Limit: a quantized cache (k_quant_type, v_quant_type), sliding_window_cache, qk_output, and
+    normalized heads (q_norm_weight, k_norm_weight, q_norm_epsilon, k_norm_epsilon) are refused.
     """
     op.require(k_scale is v_scale is None, "a quantized cache is not supported")
     op.require(q_norm_weight is k_norm_weight is None, "q_norm_weight is not supported")
