@@ -64,7 +64,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
         (lambda data: b"", "empty"),
         (lambda data: data[: len(data) // 2], "truncated"),
         (lambda data: b"hello", "not a library"),
-        (lambda data: data.replace(b'_format": 2', b'_format": 3'), "format version is 3"),
+        (lambda data: data.replace(b'_format": 1', b'_format": 3'), "format version is 3"),
         (lambda data: data.replace(tvm.__version__[:4].encode(), b"9.99"), "saved with TVM 9.99"),
     ],
 )

@@ -194,7 +194,7 @@ def _read_format_1(file: IO[bytes]) -> Program:
     try:
         text = data[start : data.find(b"\0", start)].decode(errors="replace")
         fields = json.JSONDecoder().raw_decode(text)[0]
-        if fields[FORMAT_KEY] == 2:
+        if "weights" in fields:  # written with a footer
             raise OnnxError("it is truncated or damaged")
         manifest = Manifest.from_fields(fields)
     except (ValueError, KeyError, TypeError):

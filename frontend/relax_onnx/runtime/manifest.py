@@ -14,7 +14,7 @@ from relax_onnx.runtime.weights import Weight
 from relax_onnx_passes import OnnxError
 from relax_onnx_passes.dialect.signature import Signature
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 1  # programs check it, so it stays while fields are only added
 FORMAT_KEY = "relax_onnx_format"
 FUNCTION = "relax_onnx_manifest"  # the function that returns the JSON
 
@@ -43,8 +43,7 @@ class Manifest:
             raise OnnxError(f"its format version is {version}; the newest is {FORMAT_VERSION}")
         if _release(saved := fields["tvm_version"]) != _release(tvm.__version__):
             raise OnnxError(f"it was saved with TVM {saved}, but this is TVM {tvm.__version__}")
-        if version == 1:
-            fields = {**_FORMAT_1, **fields}
+        fields = {**_FORMAT_1, **fields}
         weights = fields["weights"]
         return Manifest(
             Signature.from_json(json.dumps(fields["signature"])),
