@@ -7,7 +7,7 @@ import numpy as np
 
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.emit.builder import current
-from relax_onnx_passes.flow import control
+from relax_onnx_passes.flow import branching
 from relax_onnx_passes.rules.nn import heads
 from relax_onnx_passes.rules.sets import lower
 from relax_onnx_passes.tensor import op
@@ -148,7 +148,7 @@ class _Step:
         def appended() -> list[Tensor]:
             return [past_k, past_v, respell(k, added), respell(v, added)]
 
-        parts = control.choose(self.just_appends, appended, written)
+        parts = branching.choose(self.just_appends, appended, written)
         return [op.concat(parts[0::2], 2), op.concat(parts[1::2], 2)]
 
     def _span(self, past: Tensor, new: Tensor, start: Dim, count: Dim) -> Tensor:
