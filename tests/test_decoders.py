@@ -74,7 +74,8 @@ def optimum(with_past=True):
         qr# = Reshape(q#, qs)  qh# = Transpose<perm = [0, 2, 1, 3]>(qr#)  qm# = Mul(qh#, half)
         kt# = Transpose<perm = [0, 1, 3, 2]>(ka#)  km# = Mul(kt#, half)  sc# = MatMul(qm#, km#)
         sb# = Add(sc#, bias)  p# = Softmax(sb#)  bad# = IsNaN(p#)  pr# = Where(bad#, zero, p#)
-        c# = MatMul(pr#, va#)  ct# = Transpose<perm = [0, 2, 1, 3]>(c#)  a# = Reshape(ct#, merged)"""
+        c# = MatMul(pr#, va#)  ct# = Transpose<perm = [0, 2, 1, 3]>(c#)
+        a# = Reshape(ct#, merged)"""
     )
 
 

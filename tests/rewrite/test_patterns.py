@@ -76,6 +76,13 @@ def test_inside_a_subgraph():
     assert_same(run(body, PLUS_100), [X + 200])
 
 
+def test_an_operand_whose_rank_only_a_run_gives():
+    rows = Rule(swish, lambda match: match[x] + 100 if match[x].ndim == 1 else None)
+    main = build(lowered("b = Squeeze(a)  s = Sigmoid(b)  y = Mul(b, s)", rows))
+    assert_same(main(X), [X + 100])
+    assert_same(main(X[:1]), [X[0] * SIGMOID[0]])
+
+
 def test_inside_a_local_function_and_a_schema_s_body():
     model = parse(
         """(float[n] a) => (y) { y = com.acme.F(a) }

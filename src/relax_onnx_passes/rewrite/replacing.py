@@ -5,8 +5,9 @@ operands are settled, what else reads its inner values still finds them, and tho
 reads any more are dropped as dead code.
 """
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tvm import relax
@@ -14,12 +15,14 @@ from tvm import relax
 from relax_onnx_passes.dialect.ops import RawCall, is_absent, node_name
 from relax_onnx_passes.emit.builder import Origin
 from relax_onnx_passes.errors import OnnxError
+from relax_onnx_passes.flow import variants
+from relax_onnx_passes.flow.forms import Varying
 from relax_onnx_passes.rewrite import history, schemas
 from relax_onnx_passes.rewrite.dataflow import Dataflow
 from relax_onnx_passes.rewrite.matching import Match
 from relax_onnx_passes.rewrite.rule import Rule
-from relax_onnx_passes.rewrite.scope import Scope
-from relax_onnx_passes.rewrite.search import Search
+from relax_onnx_passes.rewrite.scope import Refused, Scope
+from relax_onnx_passes.rewrite.search import Parts, Search
 from relax_onnx_passes.tensor.core import Tensor
 from relax_onnx_passes.tensor.values import Value
 
@@ -59,12 +62,12 @@ class Replacer:
                 with history.at(Origin(raw.op, raw.name) if raw else Origin(name, node_name(var))):
                     if raw:
                         schemas.validate(raw, [_peek(x, scope) for x in raw.inputs])
-                    if (result := rule.function(match)) is None:
+                    if (result := _result(rule, match, parts, scope, raw, unreplaced)) is None:
                         continue
                     history.record(_explanation(rule, match))
                     if rule in self._own:
                         scope.claimed.add(var)
-                    return _as_outputs(result, var) if raw else result
+                    return result
         return None
 
     def _may_apply(self, rule: Rule, root: RawCall, match: Match, scope: Scope) -> bool:
@@ -102,6 +105,43 @@ class Replacer:
         return found
 
 
+def _result(
+    rule: Rule,
+    match: Match,
+    parts: Parts,
+    scope: Scope,
+    root: RawCall | None,
+    unreplaced: Callable[[], None],
+) -> Any:
+    """What the rule gives: for each rank in turn, if only a run tells the rank of an operand."""
+    var = match.var
+    varying = [x for x in dict.fromkeys(parts.values()) if isinstance(scope.values.get(x), Varying)]
+    if root is None or not varying:
+        result = rule.function(match)
+        return result if root is None or result is None else _as_outputs(result, var)
+    unreplaced()  # for the ranks that the rule declines
+    ordinary = scope.values[var]
+    outputs = ordinary if isinstance(ordinary, tuple) else (ordinary,)
+
+    def at_one_rank(ranked: list[Any]) -> tuple[Any, ...]:
+        values = {**dict(zip(varying, ranked)), var: _whole(ranked[len(varying) :], var)}
+        narrowed = replace(scope, values=ChainMap(values, scope.values))  # type: ignore[arg-type]
+        result = rule.function(Match(var, parts, scope.dataflow, narrowed.value))
+        if result is None:
+            if isinstance(ordinary, Refused):
+                raise ordinary.error
+            return tuple(ranked[len(varying) :])
+        result = _as_outputs(result, var)
+        return result if isinstance(result, tuple) else (result,)
+
+    results = variants.lower_each("", [*map(scope.value, varying), *outputs], at_one_rank) or ()
+    return _whole(results, var)
+
+
+def _whole(results: Sequence[Any], var: relax.Var) -> Any:
+    return tuple(results) if isinstance(var.ty, relax.TupleType) else results[0]
+
+
 def _call_behind(var: relax.Var, dataflow: Dataflow) -> relax.Expr:
     """`var`, or the tuple of results of which it is one."""
     expr = dataflow.resolve(var).expr
@@ -117,7 +157,7 @@ def _as_outputs(result: Any, var: relax.Var) -> Any:
     results = tuple(result) if isinstance(result, tuple | list) else (result,)
     if len(results) < count or not all(isinstance(x, Value) for x in results[:count]):
         raise OnnxError(f"the rule must give {count} tensor(s) for its match, not {result!r}")
-    return results[0] if count == 1 else results[:count]
+    return _whole(results[:count], var)
 
 
 def _explanation(rule: Rule, match: Match) -> str:
