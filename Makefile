@@ -7,13 +7,22 @@ JOBS ?= 2
 # Further options for the tool behind test, conformance, fuzz or bench.
 ARGS ?=
 
-.PHONY: demo test conformance fuzz bench lint docs clean
+.PHONY: demo test test-lowest conformance fuzz bench lint docs clean
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
+
+# The same tests, with the oldest version of each dependency that setup.cfg allows.
+test-lowest:
+	rm -rf $(VENV)-lowest
+	$(PYTHON) -m venv $(VENV)-lowest
+	$(PYTHON) tools/lowest_bounds.py > $(VENV)-lowest/constraints.txt
+	$(VENV)-lowest/bin/python -m pip install --quiet --disable-pip-version-check \
+		--constraint $(VENV)-lowest/constraints.txt --editable '.[dev]'
+	$(VENV)-lowest/bin/python -m pytest -n $(JOBS) $(ARGS)
 
 conformance: $(VENV)/.dev
 	$(BIN)/python -m pytest -n $(JOBS) tests/test_conformance.py --all-node-tests $(ARGS)
@@ -34,7 +43,7 @@ docs: $(VENV)/.base
 	$(BIN)/python tools/operator_table.py
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info
+	rm -rf $(VENV) $(VENV)-lowest build dist *.egg-info
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,13 @@
+import pickle
+import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import tvm
 
@@ -78,3 +84,62 @@ def test_missing_cpu_features_are_named(library, monkeypatch):
     monkeypatch.setattr(hardware, "_host_features", frozenset)
     with pytest.raises(OnnxError, match=r"CPU features.*(ssse3|neon)"):
         Session.load(library)
+
+
+def test_no_byte_can_change_unnoticed(library, tmp_path):
+    whole = library.read_bytes()
+    for at in [*range(0, len(whole), 97), *range(len(whole) - 64, len(whole))]:
+        (tmp_path / "bad.so").write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with pytest.raises(OnnxError, match=r"cannot load .*bad\.so"):
+            Session.load(tmp_path / "bad.so")
+
+
+def test_overwriting_the_file_does_not_disturb_a_session(library, tmp_path):
+    session = Session.load(path := shutil.copy(library, tmp_path))
+    Path(path).write_bytes(bytes(100))
+    assert_same(session.run(None, {"x:0": X}), [X + W])
+    session.save(path)
+    assert_same(Session.load(path).run(None, {"x:0": X}), [X + W])
+    assert session.get_modelmeta().graph_name == "main"
+
+
+@pytest.mark.skipif(hardware.architecture() != "x86_64", reason="the file is for x86-64")
+def test_format_1_opens(tmp_path, capfd):
+    """The release of format 1 saved `y = Relu(x * [1 ... 8])` and `count = SequenceLength(s)`."""
+    x = random(25)[1:].reshape(3, 8)
+    expected = [np.maximum(x * np.arange(1, 9, dtype="f4"), 0), np.int64(2)]
+    session = Session.load(Path(__file__).parent / "data" / "format_1.so")
+    session.save(tmp_path / "again.so")
+    for each in (session, Session.load(tmp_path / "again.so"), pickle.loads(pickle.dumps(session))):
+        assert each.get_inputs()[0].shape == ["N", 8]
+        assert_same(each.run(None, {"x": x, "s": [random(2)] * 2}), expected)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_weights_are_held_once(tmp_path):
+    def growth(action):
+        def peak():
+            return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+        Path("/proc/self/clear_refs").write_text("5")
+        before = peak()
+        action()
+        return peak() - before
+
+    model, table = parse("(int64[2] i) => (y) { y = Gather(table, i) }"), random(4096, 4096)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    session, path = Session(model), tmp_path / "large.so"
+    assert growth(lambda: session.save(path)) < 0.5 * table.nbytes
+    assert growth(lambda: Session.load(path)) < 1.3 * table.nbytes
+    assert_same(Session.load(path).run(None, {"i": [0, -1]}), [table[[0, -1]]])
+
+
+def test_files_that_are_not_models_are_called_what_they_are(library, tmp_path):
+    with pytest.raises(OnnxError, match=r"add\.so.*Session\.load"):
+        Session(library)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "model.ort")
+    onnxruntime.InferenceSession(parse(GRAPH % "Add").SerializeToString(), options)
+    with pytest.raises(OnnxError, match=r"ONNX Runtime's own \.ort format"):
+        Session(tmp_path / "model.ort")

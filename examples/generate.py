@@ -1,0 +1,94 @@
+"""Continue a prompt with a language model, a token at a time.
+
+    python examples/generate.py FOLDER "The lighthouse stood"
+
+FOLDER is an export by Optimum or by onnxruntime-genai's builder, with model.onnx and
+tokenizer.json. docs/text-generation.md shows how to make one. Needs `pip install tokenizers`.
+"""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from relax_onnx import InferenceSession
+
+PAST, PRESENT = "past_key_values", "present"
+DTYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+
+
+def read_settings(folder: Path) -> dict:
+    """The model's settings, which each exporter keeps in files of its own."""
+    settings = {}
+    for name in ("config.json", "generation_config.json", "genai_config.json"):
+        if (folder / name).exists():
+            fields = json.loads((folder / name).read_text("utf-8"))
+            model = fields.get("model", {})
+            settings |= fields | model | model.get("decoder", {})
+    return settings
+
+
+def generate(session: InferenceSession, prompt: list[int], settings: dict) -> Iterator[int]:
+    """The likeliest token after each, without end."""
+    inputs = {arg.name: arg for arg in session.get_inputs()}
+    outputs = [arg.name for arg in session.get_outputs()]
+    cache = {}
+    for name, arg in inputs.items():
+        if name.startswith(PAST):
+            _, heads, _, size = arg.shape
+            size = size if isinstance(size, int) else settings["head_size"]
+            cache[name] = np.zeros((1, heads, 0, size), DTYPES[arg.type])
+
+    ids, done = prompt, 0
+    while True:
+        offered = {
+            "input_ids": np.array([ids], np.int64),
+            "attention_mask": np.ones((1, done + len(ids)), np.int64),
+            "position_ids": np.arange(done, done + len(ids), dtype=np.int64)[None],
+            **cache,
+        }
+        results = dict(zip(outputs, session.run(None, {name: offered[name] for name in inputs})))
+        # Each present goes back in as the next past, where it lies.
+        cache = {name: results[name.replace(PAST, PRESENT)] for name in cache}
+        done += len(ids)
+        ids = [int(results["logits"][0, -1].argmax())]
+        yield ids[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("prompt")
+    parser.add_argument("--tokens", type=int, default=64, help="at most this many new ones")
+    args = parser.parse_args()
+    for name in ("model.onnx", "tokenizer.json"):
+        if not (args.folder / name).is_file():
+            parser.error(f"there is no {name} in {args.folder}")
+
+    tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json"))
+    if not (prompt := tokenizer.encode(args.prompt).ids):
+        parser.error("the prompt has no tokens")
+    settings = read_settings(args.folder)
+    ends = np.ravel(settings.get("eos_token_id", []))
+    session = InferenceSession(args.folder / "model.onnx")
+
+    print(args.prompt, end="", flush=True)
+    text, times = DecodeStream(prompt, skip_special_tokens=True), []
+    for _, token in zip(range(args.tokens), generate(session, prompt, settings)):
+        times.append(time.perf_counter())
+        if token in ends:
+            break
+        print(text.step(tokenizer, token) or "", end="", flush=True)
+    print()
+    if len(times) > 1:
+        print(f"{(len(times) - 1) / (times[-1] - times[0]):.0f} tokens a second", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

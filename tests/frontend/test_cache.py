@@ -1,0 +1,138 @@
+import logging
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from relax_onnx import InferenceSession, Session, recipe
+from relax_onnx.cache import Cache
+from relax_onnx.compiler import Compilation
+from relax_onnx_passes import rule
+from support import assert_same, parse, random
+
+X, W = random(2, 3), random(3)
+START = """
+import sys, numpy as np
+from relax_onnx import InferenceSession
+print(InferenceSession(sys.argv[1]).run(None, {"x": np.zeros((1, 3), "f4")})[0].tolist())
+print(any(name.startswith("relax_onnx_passes.rules") for name in sys.modules))
+"""
+
+
+def write(path, w=W, **options):
+    model = parse("(float[N,3] x) => (float[N,3] y) { y = Add(x, w) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+    onnx.save(model, path, **options)
+    return path
+
+
+def result(session):
+    return session.run(None, {"x": X})[0]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("RELAX_ONNX_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write(tmp_path / "model.onnx")
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """A list that grows with each compile."""
+    calls, finish = [], Compilation.finish
+    monkeypatch.setattr(Compilation, "finish", lambda *args: calls.append(1) or finish(*args))
+    return calls
+
+
+def test_processes_share_an_entry_and_a_hit_imports_no_rules(folder, model):
+    def start():
+        return subprocess.Popen([sys.executable, "-c", START, model], stdout=subprocess.PIPE)
+
+    first, second = (child.communicate()[0].splitlines() for child in [start(), start()])
+    assert first[0] == second[0] == str([W.tolist()]).encode()
+    assert start().communicate()[0].splitlines() == [first[0], b"False"]
+    (entry,) = folder.iterdir()
+    assert folder.stat().st_mode & 0o077 == entry.stat().st_mode & 0o077 == 0
+
+
+def test_the_key_covers_what_changes_the_code(folder, model, compiles):
+    changes = [{}, {"shape_dict": {"x": [2, 3]}}, {"preserve_nan": False}, {"target": "llvm"}]
+    for options in changes * 2:
+        assert_same(result(Session(model, cache=True, **options)), X + W)
+    assert len(compiles) == len(changes)
+
+
+def test_the_key_covers_external_data(folder, tmp_path, compiles):
+    external = {"save_as_external_data": True, "size_threshold": 0, "location": "w.bin"}
+    model = write(tmp_path / "model.onnx", **external)
+    for w in (W, -W, W):
+        w.tofile(tmp_path / "w.bin")
+        assert_same(result(InferenceSession(model)), X + w)
+    assert len(compiles) == 2
+
+
+def test_the_key_covers_what_a_rule_reads(folder, model, compiles):
+    settings = {}
+    scaled = rule("Add")(lambda a, b: a + b * settings["scale"])
+    for scale in (2, 3, 2):
+        settings["scale"] = scale
+        assert_same(result(Session(model, rules=[scaled], cache=True)), X + W * scale)
+    assert len(compiles) == 2
+
+
+def test_a_damaged_or_misnamed_entry_is_rebuilt(folder, model, tmp_path, compiles):
+    InferenceSession(write(tmp_path / "other.onnx", -W))
+    (other,) = folder.iterdir()
+    InferenceSession(model)
+    (entry,) = set(folder.iterdir()) - {other}
+    whole = entry.read_bytes()
+    for damaged in (whole.replace(W.tobytes(), bytes(12)), whole[:-9], other.read_bytes()):
+        entry.write_bytes(damaged)
+        compiles.clear()
+        for _ in range(2):
+            assert_same(result(InferenceSession(model)), X + W)
+        assert len(compiles) == 1
+
+
+@pytest.mark.parametrize("part", ["folder", "entry"])
+def test_what_others_can_write_to_is_not_loaded(folder, model, compiles, caplog, part):
+    InferenceSession(model)
+    (folder if part == "folder" else next(folder.iterdir())).chmod(0o777)
+    assert_same(result(InferenceSession(model)), X + W)
+    assert len(compiles) == 2 and "others can write" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "settings", [{"CXX": "false"}, {"RELAX_ONNX_CACHE": "/dev/null/x"}, {"RELAX_ONNX_CACHE": ""}]
+)
+def test_a_session_works_without_it(folder, model, monkeypatch, settings):
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    assert_same(result(InferenceSession(model)), X + W)
+    assert Cache(folder).entries() == []
+
+
+def test_the_least_recently_used_entry_goes_first(folder, tmp_path, monkeypatch):
+    a, b, c = (write(tmp_path / f"{n}.onnx", np.float32([n] * 3)) for n in range(3))
+    InferenceSession(a)
+    monkeypatch.setenv("RELAX_ONNX_CACHE_GB", str(2.5e-9 * Cache(folder).entries()[0].size))
+    (folder / "mine.so").write_text("not an entry")
+    for path in (b, a, c):
+        InferenceSession(path)
+    assert [entry.model_name() for entry in Cache(folder).entries()] == [str(c), str(a)]
+    Cache(folder).clear()
+    assert [path.name for path in folder.iterdir()] == ["mine.so"]
+
+
+def test_a_long_compile_says_so_once(folder, model, monkeypatch, caplog):
+    monkeypatch.setattr(recipe, "LONG_COMPILE", 0)
+    with caplog.at_level(logging.WARNING, "relax_onnx"):
+        InferenceSession(model), InferenceSession(model)
+    assert [str(model) in record.getMessage() for record in caplog.records] == [True]
