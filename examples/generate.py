@@ -3,7 +3,7 @@
     python examples/generate.py FOLDER "The lighthouse stood"
 
 FOLDER is an export by Optimum or by onnxruntime-genai's builder, with model.onnx and
-tokenizer.json. docs/text-generation.md shows how to make one. Needs `pip install tokenizers`.
+tokenizer.json. docs/text-generation.md shows how to make one. Needs `pip install 'tokenizers>=1'`.
 """
 
 import argparse
@@ -15,7 +15,6 @@ from pathlib import Path
 
 import numpy as np
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 from relax_onnx import InferenceSession
 
@@ -71,7 +70,7 @@ def main() -> None:
         if not (args.folder / name).is_file():
             parser.error(f"there is no {name} in {args.folder}")
 
-    tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(args.folder / "tokenizer.json")).compile()
     if not (prompt := tokenizer.encode(args.prompt).ids):
         parser.error("the prompt has no tokens")
     settings = read_settings(args.folder)
@@ -79,12 +78,12 @@ def main() -> None:
     session = InferenceSession(args.folder / "model.onnx")
 
     print(args.prompt, end="", flush=True)
-    text, times = DecodeStream(prompt, skip_special_tokens=True), []
+    text, times = tokenizer.decode_stream(prompt, skip_special_tokens=True), []
     for _, token in zip(range(args.tokens), generate(session, prompt, settings)):
         times.append(time.perf_counter())
         if token in ends:
             break
-        print(text.step(tokenizer, token) or "", end="", flush=True)
+        print(text.step(token) or "", end="", flush=True)
     print()
     if len(times) > 1:
         print(f"{(len(times) - 1) / (times[-1] - times[0]):.0f} tokens a second", file=sys.stderr)
