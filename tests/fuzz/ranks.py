@@ -68,6 +68,11 @@ def _flattened_after(s, x, _):
     return s.node("Reshape", x, s.node("Concat", leading, s.constant([-1]), axis=0))
 
 
+def _summed(s, x, _):
+    s.keep(lambda run: run[x].ndim)
+    return s.node("ReduceSum", x, s.constant([-1]), keepdims=s.pick(0, 1))
+
+
 _READERS = [
     _flattened_after,
     lambda s, x, _: s.node(s.pick("Relu", "Transpose", "Softmax", "Flatten"), x),
@@ -76,6 +81,6 @@ _READERS = [
     lambda s, x, other: s.node("Expand", x, s.node("Shape", other)),
     lambda s, x, _: s.node("Unsqueeze", x, s.constant([s.pick(0, 1, -1)])),
     lambda s, x, _: s.node("Gather", x, s.constant(0), axis=s.pick(0, 1, -1)),
-    lambda s, x, _: s.node("ReduceSum", x, s.constant([-1]), keepdims=s.pick(0, 1)),
+    _summed,
     lambda s, x, _: s.node("ConstantOfShape", s.node("Shape", x)),
 ]

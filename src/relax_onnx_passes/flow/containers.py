@@ -1,7 +1,8 @@
 """Sequences and optionals. An optional is a container of at most one element.
 
 A container is a Python list of values while its length is known, and costs nothing. Otherwise it
-is an `ffi.List` of packed values, which is never changed once it is built.
+is the first so many packed values of an `ffi.List`. Those never change, so that appending can
+extend the list in place if nothing else has.
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ from tvm import relax, tirx
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.emit.builder import Builder, current
 from relax_onnx_passes.errors import OnnxError
-from relax_onnx_passes.flow.forms import Form, Packed, form_of, join, read_size
+from relax_onnx_passes.flow.forms import Form, Packed, form_of, join, packed, read_size
+from relax_onnx_passes.flow.outlining import branch, fields
 from relax_onnx_passes.tensor.values import Value
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim
@@ -25,16 +27,25 @@ from relax_onnx_passes.tir.scalar import Dim
 class Container(Packed):
     noun = "a container"
 
-    def __init__(self, contents: Iterable[Value] | relax.Expr, element: Form | None = None) -> None:
-        """`element` fits everything in a run-time list; None says that it is empty."""
-        self._list = contents if isinstance(contents, relax.Expr) and element else None
-        self._element = element
-        self._items = [] if isinstance(contents, relax.Expr) else list(contents)
+    def __init__(self, items: Iterable[Value] = ()) -> None:
+        self._items = list(items)
+        self._list: relax.Expr | None = None
+        self._length: Dim = len(self._items)
+        self._element: Form | None = None
+
+    @classmethod
+    def start_of(cls, items: relax.Expr, length: Dim, element: Form | None) -> Self:
+        """The first `length` of a run-time list. `element` fits them; None says there are none."""
+        container = cls()
+        if element is not None:
+            container._list, container._length, container._element = items, length, element
+        return container
 
     @classmethod
     def copy_of(cls, array: relax.Expr, element: Form | None) -> Self:
         """The container for an `ffi.Array` or `ffi.List` that a caller passed."""
-        return cls(_splice(array, 0, 0, relax.Tuple([])), element)
+        items = _splice(array, 0, 0, relax.Tuple([]))
+        return cls.start_of(items, read_size(_builtin("ffi.ListSize", items), "length"), element)
 
     def __repr__(self) -> str:
         return self.noun
@@ -54,23 +65,28 @@ class Container(Packed):
 
     @property
     def expr(self) -> relax.Expr:
+        """The list, and the length."""
+        return current().emit(relax.Tuple([self._shared, _shape(self._length)]))
+
+    @property
+    def _shared(self) -> relax.Expr:
         return _splice(self.iterable, 0, 0, relax.Tuple([])) if self._list is None else self._list
 
     @property
     def iterable(self) -> relax.Expr:
-        """The packed elements as a tuple or a list, whichever is at hand."""
+        """Just the packed elements, as a tuple or a list."""
         if self._list is not None:
-            return self._list
-        return relax.Tuple([form_of(item).pack(item) for item in self._items])
+            return _call(_prefix_function(), "prefix", self._list, _shape(self._length))
+        return relax.Tuple(
+            [
+                current().emit(x.iterable) if isinstance(x, Container) else packed(x)
+                for x in self._items
+            ]
+        )
 
     @property
     def length(self) -> Dim:
-        if self._list is None:
-            return len(self._items)
-        builder, key = current(), ("length", self._list)
-        if key not in builder.memo:
-            builder.memo[key] = read_size(_builtin("ffi.ListSize", self._list), "length")
-        return builder.memo[key]
+        return self._length
 
     def at(self, position: Dim) -> Value:
         """The element at a position that is known, or has been checked, to exist."""
@@ -79,7 +95,7 @@ class Container(Packed):
             raise OnnxError(f"{self} is empty")
         if self._list is None and dims.is_static(position):
             return self._items[position]
-        item = _builtin("ffi.ListGetItem", self.expr, sc.as_expr(position))
+        item = _builtin("ffi.ListGetItem", self._shared, sc.as_expr(position))
         if isinstance(element, ContainerForm):
             return element.kind.copy_of(item, element.element)
         return element.unpack(item)
@@ -90,7 +106,12 @@ class Container(Packed):
         element = _common([self.element, new.element])
         if self.items is not None and new.items is not None and dims.is_static(start, stop):
             return type(self)([*self.items[:start], *new.items, *self.items[stop:]])
-        return type(self)(_splice(self.iterable, start, stop, new.iterable), element)
+        length = dims.simplify(self.length - (stop - start) + new.length)
+        if self._list is not None and dims.same(start, self.length):
+            items = _call(_extend_function(), "extend", self._list, _shape(start), new.iterable)
+        else:
+            items = _splice(self.iterable, start, stop, new.iterable)
+        return self.start_of(items, length, element)
 
 
 class SequenceValue(Container):
@@ -132,7 +153,10 @@ class ContainerForm(Form):
         return (value if isinstance(value, self.kind) else self.kind([value])).expr
 
     def unpack(self, expr: relax.Expr) -> Value:
-        return self.kind(expr, self.element)
+        length = tirx.Var("length", "int64")
+        ty = relax.TupleType([relax.AnyType(), relax.ShapeType([length])])
+        items, _ = fields(current().match_cast(expr, ty))
+        return self.kind.start_of(items, length, self.element)
 
 
 def _common(forms: list[Form | None]) -> Form | None:
@@ -144,27 +168,63 @@ def _builtin(name: str, *args: relax.Expr, ty: relax.Type | None = None) -> rela
     return current().emit(relax.op.call_pure_packed(name, *args, ty_args=ty or relax.AnyType()))
 
 
+def _shape(*values: Dim) -> relax.ShapeExpr:
+    return relax.ShapeExpr([sc.as_expr(value) for value in values])
+
+
+def _call(function: relax.Function, name: str, *args: relax.Expr) -> relax.Var:
+    """The memory planner reuses a tensor's storage after a builtin has stored it, but not after
+    a Relax function has been given it."""
+    return current().emit(relax.Call(current().module.add_func(function, name), args))
+
+
 def _splice(items: relax.Expr, start: Dim, stop: Dim, new: relax.Expr) -> relax.Var:
     """A new list: `items[:start] + new + items[stop:]`."""
-    bounds = relax.ShapeExpr([sc.as_expr(start), sc.as_expr(stop)])
-    callee = current().module.add_func(_splice_function(), "splice")
-    return current().emit(relax.Call(callee, [items, bounds, new]))
+    return _call(_splice_function(), "splice", items, _shape(start, stop), new)
+
+
+def _effect(name: str, *args: Dim) -> relax.Var:
+    args = tuple(map(sc.as_expr, args))
+    return current().emit_effect(relax.Call(relax.ExternFunc(name), args, None, [relax.AnyType()]))
+
+
+def _copied(items: relax.Expr) -> relax.Var:
+    result = _effect("ffi.List")
+    _effect("ffi.ListReplaceSlice", result, 0, 0, items)
+    return result
 
 
 def _splice_function() -> relax.Function:
-    """The memory planner reuses a tensor's storage after a builtin has stored it, but not after
-    a Relax function has been given it."""
-    start, stop, zero = tirx.Var("start", "int64"), tirx.Var("stop", "int64"), sc.as_expr(0)
+    start, stop = tirx.Var("start", "int64"), tirx.Var("stop", "int64")
     items, new = relax.Var("items", relax.AnyType()), relax.Var("new", relax.AnyType())
     params = [items, relax.Var("bounds", relax.ShapeType([start, stop])), new]
-    builder = Builder(current().module, params)
+    with Builder(current().module, params).active() as builder:
+        result = _copied(items)
+        _effect("ffi.ListReplaceSlice", result, start, stop, new)
+        return builder.function(params, result)
 
-    def call(name: str, *args: relax.Expr) -> relax.Var:
-        return builder.emit_effect(
-            relax.Call(relax.ExternFunc(name), args, None, [relax.AnyType()])
+
+def _prefix_function() -> relax.Function:
+    """A new list: `items[:length]`."""
+    length, items = tirx.Var("length", "int64"), relax.Var("items", relax.AnyType())
+    params = [items, relax.Var("bounds", relax.ShapeType([length]))]
+    with Builder(current().module, params).active() as builder:
+        result = _copied(items)
+        _effect("ffi.ListEraseRange", result, length, _effect("ffi.ListSize", result))
+        return builder.function(params, result)
+
+
+def _extend_function() -> relax.Function:
+    """A list that starts with `items[:length] + new`: `items` itself, unless it is longer."""
+    length = tirx.Var("length", "int64")
+    items, new = relax.Var("items", relax.AnyType()), relax.Var("new", relax.AnyType())
+    params = [items, relax.Var("bounds", relax.ShapeType([length])), new]
+    with Builder(current().module, params).active() as builder:
+        size = read_size(_effect("ffi.ListSize", items), "size")
+        result = branch(
+            size > length,
+            lambda: _call(_prefix_function(), "prefix", items, _shape(length)),
+            lambda: items,
         )
-
-    result = call("ffi.List")
-    call("ffi.ListReplaceSlice", result, zero, zero, items)
-    call("ffi.ListReplaceSlice", result, start, stop, new)
-    return builder.function(params, result)
+        _effect("ffi.ListReplaceSlice", result, length, length, new)
+        return builder.function(params, result)

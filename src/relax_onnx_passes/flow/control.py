@@ -29,6 +29,8 @@ from relax_onnx_passes.tir.scalar import Dim
 
 Values = Sequence[Any]  # of `Value`s, whose kinds the caller knows
 
+TRIP_ATTRIBUTE = "onnx.trip"  # of a loop's function: the name of the one that makes a trip
+
 
 @dataclass
 class Trip:
@@ -161,6 +163,7 @@ def _driver(step: Closure, pieces: list[Form], can_stop: bool) -> relax.Expr:
         [relax.Var("span", relax.ShapeType([start, count])), state, captures],
         opaque(2 + len(pieces)),
         lambda itself: branch(count > 1, lambda: both_halves(itself), one_trip),
+        {TRIP_ATTRIBUTE: step.function.name_hint},
     )
 
 

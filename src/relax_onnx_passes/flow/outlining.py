@@ -116,10 +116,13 @@ def recursive(
     params: list[relax.Var],
     ty: tvm.ir.Type,
     result: Callable[[tvm.ir.GlobalVar], relax.Expr],
+    attributes: dict[str, object],
 ) -> tvm.ir.GlobalVar:
     """Add a function that reads only `params`. `result` builds its body, given its own name."""
     module = current().module
     function = module.add_func(relax.Function.create_empty(params, ty), name)
     with Builder(module, params).active() as builder:
-        module.update_func(function, builder.function(params, result(function)))
+        module.update_func(
+            function, builder.function(params, result(function)).with_attr(attributes)
+        )
     return function

@@ -147,3 +147,23 @@ def test_an_empty_optional_has_no_element_to_get():
 def test_a_value_of_the_wrong_kind_is_refused(graph, message):
     with pytest.raises(OnnxError, match=message):
         tuned(parse(graph))
+
+
+def test_two_appends_to_one_sequence_do_not_see_each_other():
+    model = parse("""(seq(float[2]) s, float[2] a, float[2] b) => (seq(float[2]) p, seq(float[2]) q,
+        seq(float[2]) r, seq(float[2]) same, float[2] end) <int64 last = {-1}> {
+        p = SequenceInsert(s, a)  q = SequenceInsert(s, b)  r = SequenceInsert(p, b)
+        same = Identity(s)  end = SequenceAt(p, last)
+    }""")
+    a, b = random(2, seed=1), random(2, seed=2)
+    check(model, {"s": [random(2)], "a": a, "b": b}, paths=[tuned])
+
+
+def test_a_loop_appends_thirty_thousand_times():
+    model = parse("""(int64 m) => (int64[?] y) {
+        none = SequenceEmpty<dtype=7>()
+        all = Loop(m, "", none) <body = b (int64 i, bool go, seq(int64) s)
+            => (bool on, seq(int64) t) { on = Identity(go)  t = SequenceInsert(s, i) }>
+        y = ConcatFromSequence<axis=0, new_axis=1>(all)
+    }""")
+    check(model, {"m": np.array(30_000)}, witness=lambda *_: [np.arange(30_000)], paths=[tuned])

@@ -124,9 +124,9 @@ def squeeze(x: Tensor, axes: Tensor | None) -> Value:
 
 
 def _without_ones(x: Tensor) -> Value:
-    shape = [dim for dim in x.shape if not dims.is_one(dim)]
-    stays = [dims.simplify(sc.not_equal(dim, 1)) for dim in shape]
-    doubtful = [sc.cast(sc.negate(stay), "int64") for stay in stays if not dims.provable(stay)]
+    shape = [dim for dim in x.shape if not dims.same(dim, 1)]
+    stays = [dims.provable(sc.not_equal(dim, 1)) or sc.not_equal(dim, 1) for dim in shape]
+    doubtful = [*map(sc.is_symbolic, stays)]
     places = [sum(sc.select(stay, 1, 0) for stay in stays[:axis]) for axis in range(len(shape))]
 
     def kept(place: int, dropped: int) -> Dim:
@@ -134,8 +134,7 @@ def _without_ones(x: Tensor) -> Value:
         *earlier, dim = (
             axis
             for axis in range(place, place + dropped + 1)
-            if not dims.provable(sc.not_equal(places[axis], place))
-            and sum(map(sc.is_symbolic, stays[axis + 1 :])) >= dropped - (axis - place)
+            if sum(doubtful[:axis]) >= axis - place >= dropped - sum(doubtful[axis + 1 :])
         )
         result = shape[dim]
         for axis in reversed(earlier):
@@ -145,9 +144,9 @@ def _without_ones(x: Tensor) -> Value:
 
     shapes = {
         dropped: [kept(place, dropped) for place in range(len(shape) - dropped)]
-        for dropped in range(len(doubtful) + 1)
+        for dropped in range(sum(doubtful) + 1)
     }
-    return branching.reshaped(x, sum(doubtful), shapes)
+    return branching.reshaped(x, sum(sc.select(stay, 0, 1) for stay in stays), shapes)
 
 
 @upgrade("Unsqueeze", 1, 11)

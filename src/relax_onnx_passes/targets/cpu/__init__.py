@@ -6,6 +6,7 @@ from tvm import relax, tirx
 from relax_onnx_passes.rewrite.sweep import Sweep
 from relax_onnx_passes.targets.cpu.fallback import parallelized
 from relax_onnx_passes.targets.cpu.fusion import fuse
+from relax_onnx_passes.targets.cpu.inner_loops import as_kernels
 from relax_onnx_passes.targets.cpu.machine import Machine
 from relax_onnx_passes.targets.cpu.peepholes import peepholes
 from relax_onnx_passes.targets.cpu.translation import TRANSLATED
@@ -27,6 +28,7 @@ class OptimizeForCPU:
         mod = Sweep(mod, peepholes).run()
         mod = relax.transform.LegalizeOps(skip_ops=sorted(TRANSLATED))(mod)
         mod = fuse(mod, Machine.of(tvm.target.Target(target)))
+        mod = as_kernels(mod)
         # A reshape that is left as it is becomes a view.
         mod = relax.transform.LegalizeOps(skip_ops=["relax.reshape"])(mod)
         return tirx.transform.Apply(parallelized)(relax.transform.DeadCodeElimination()(mod))
