@@ -69,10 +69,8 @@ class NodeRewriter:
             for root in rule.roots():
                 self._rules[root.removeprefix(PREFIX)].append(rule)
 
-    def covers(self, raw: RawCall) -> bool:
-        return any(raw.version in rule.versions for rule in self._rules[raw.op]) or (
-            has_body(raw.schema) and not raw.subgraphs
-        )
+    def covers(self, name: str, version: int) -> bool:
+        return any(version in rule.versions for rule in self._rules[name.removeprefix(PREFIX)])
 
     def rewrite(
         self,

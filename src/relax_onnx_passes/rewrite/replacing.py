@@ -37,6 +37,9 @@ class Replacer:
             for root in rule.roots():
                 self._rules[root].append(rule)
 
+    def ends_in(self, operator: str) -> bool:
+        return operator in self._rules
+
     def replace(self, var: relax.Var, scope: Scope, unreplaced: Callable[[], None]) -> Any:
         """What a rule gives for `var`, or None. `unreplaced` gives `var` its ordinary value."""
         call = _call_behind(var, scope.dataflow)

@@ -11,7 +11,8 @@ import tvm_ffi
 from tvm import relax
 
 from relax_onnx_passes.dialect import dtypes
-from relax_onnx_passes.dialect.ops import SUBGRAPH_ATTRIBUTE, RawCall, is_raw, operator_name
+from relax_onnx_passes.dialect.bodies import has_body
+from relax_onnx_passes.dialect.ops import PREFIX, SUBGRAPH_ATTRIBUTE, RawCall, is_raw, operator_name
 from relax_onnx_passes.dialect.signature import Signature
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.emit.builder import Builder, Origin, current, rebind, substitute
@@ -50,7 +51,6 @@ class Sweep:
     ) -> None:
         self._mod, self._lower_all = mod, lower_all
         rules = [*own, *rules]
-        self._roots = {root for rule in rules for root in rule.roots()}
         self._own_patterns = [rule for rule in own if rule.takes_match]
         self._replacer = Replacer([rule for rule in rules if rule.takes_match], own)
         self._nodes = NodeRewriter(
@@ -75,10 +75,16 @@ class Sweep:
     def uncovered(self, function: relax.Function) -> list[RawCall]:
         """The nodes that have no rule, no function body, and no place in a user's pattern."""
         bindings = (binding for block in function.body.blocks for binding in block.bindings)
-        calls = {b.var: RawCall.from_call(b.value) for b in bindings if is_raw(b.value)}
-        found = {var: raw for var, raw in calls.items() if not self._nodes.covers(raw)}
+        calls = ((b.var, b.value) for b in bindings if is_raw(b.value))
+        left = ((var, RawCall.from_call(call)) for var, call in calls if not self._has_rule(call))
+        found = {var: raw for var, raw in left if raw.subgraphs or not has_body(raw.schema)}
         matched = self._replacer.may_cover(Dataflow(self._mod, function)) if found else set()
         return [raw for var, raw in found.items() if var not in matched]
+
+    def _has_rule(self, expr: relax.Expr) -> bool:
+        """Whether `expr` is a raw call whose operator and version have a rule of their own."""
+        name = operator_name(expr)
+        return name.startswith(PREFIX) and self._nodes.covers(name, expr.attrs["since_version"])
 
     def _concerns(self, function: relax.Function) -> bool:
         values = relax.analysis.get_var2val(function).values()
@@ -86,7 +92,7 @@ class Sweep:
             return not is_subgraph(function) and (
                 any(map(is_raw, values)) or any(map(has_narrow_type, [*function.params, *values]))
             )
-        return any(operator_name(value) in self._roots for value in values)
+        return any(self._replacer.ends_in(operator_name(x)) or self._has_rule(x) for x in values)
 
     def _function(self, name: str, function: relax.Function) -> relax.Function:
         scope = Scope(Dataflow(self._mod, function), self._lower_all)
@@ -125,8 +131,8 @@ class Sweep:
                 else:
                     scope.values[var] = result
 
-        may_be_root = isinstance(binding.value, relax.Call | relax.TupleGetItem)
-        if may_be_root and isinstance(binding, relax.VarBinding):
+        may_be_root = self._replacer.ends_in(operator_name(expr := binding.value))
+        if (may_be_root or type(expr) is relax.TupleGetItem) and type(binding) is relax.VarBinding:
             if (result := self._replacer.replace(var, scope, unreplaced)) is not None:
                 scope.values[var] = result
                 return
@@ -142,7 +148,7 @@ class Sweep:
             return source if isinstance(source, Refused) else None
         if isinstance(expr, relax.Var | relax.Tuple) or dtypes.is_constant(expr):
             return scope.peek(expr)
-        if not is_raw(expr) or not (self._lower_all or operator_name(expr) in self._roots):
+        if not (is_raw(expr) if self._lower_all else self._has_rule(expr)):
             return None
         raw = RawCall.from_call(expr)
         try:
