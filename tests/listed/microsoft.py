@@ -152,4 +152,111 @@ BLOCKS = [
     ms("MatMulBnb4", ROWS, codes(128), random(8), K=8, N=32, block_size=32, quant_type=1),
 ]
 
-NODES = [*FUSED, *QLINEAR, *BLOCKS]
+TENSORS = [
+    ms("GatherND", IMAGE, np.int32([[1, 2], [0, -1]])),
+    ms("GridSample", IMAGE, random(2, 4, 3, 2), padding_mode="border"),
+    ms("Trilu", ROWS, np.int64(1), upper=0),
+    ms("ExpandDims", ROWS, np.int32(-2)),
+    ms("Pad", ROWS, np.int64([[1, 0, 2, 3]]), f32([7])),
+    ms("Range", np.int32(2), np.int32([7])),
+    ms("Unique", f32([2, 1, 1, 3, 2]), outputs=3),
+    ms("UnfoldTensor", IMAGE, dim=2, size=2, step=2),
+    ms("CDist", ROWS, random(3, 8), metric="euclidean"),
+    ms("MatMulInteger16", codes(3, 5, dtype=np.int16) - 99, 100 * codes(5, 2, dtype=np.int16)),
+    ms(
+        "ConvTransposeWithDynamicPads",
+        IMAGE,
+        random(3, 2, 3, 3),
+        np.int64([1, 0, 2, 1]),
+        random(2),
+        strides=[2, 2],
+    ),
+]
+
+TOKENS, HEADS = random(2, 3, 32), random(2, 3, 2)
+SWIGLU = {
+    "activation_type": "swiglu",
+    "swiglu_fusion": 1,
+    "activation_alpha": 1.7,
+    "activation_beta": 1.0,
+    "swiglu_limit": 1.5,
+}
+
+
+def experts(width=16, **attributes):
+    layers = [random(4, width, 32) / 4, random(4, width), random(4, 32, 16) / 4, None]
+    return ms("MoE", TOKENS, random(6, 4), *layers, k=2, **attributes)
+
+
+def quantized_experts(bits, block_size=0, zeros=False, **attributes):
+    def scales(outputs):
+        return abs(random(4, outputs, *[2] * bool(block_size))) / 2**bits
+
+    layers = [
+        codes(4, 64, 4 * bits),
+        scales(64),
+        random(4, 64),
+        codes(4, 32, 4 * bits),
+        scales(32),
+        None,
+    ]
+    points = [None, None, None, codes(4, 64, 1), codes(4, 32, 1)] if zeros else []
+    attributes |= {"block_size": block_size} if block_size else {}
+    return ms(
+        "QMoE",
+        TOKENS,
+        random(6, 4),
+        *layers,
+        *points,
+        k=2,
+        expert_weight_bits=bits,
+        **SWIGLU,
+        **attributes,
+    )
+
+
+DECODERS = [
+    ms("GatedAdd", ROWS, random(5, 8, seed=1), random(5, 1)),
+    ms("GatedRMSNorm", TOKENS, random(8), random(2, 3, 32, seed=1)),
+    ms("GatedRMSNorm", ROWS, random(8), ROWS, activation="sigmoid", epsilon=0.1),
+    ms("LinearAttentionGate", HEADS, random(2), random(2, seed=1), HEADS, outputs=2),
+    ms(
+        "LinearAttention",
+        *random(3, 2, 3, 8) / 2,
+        random(2, 2, 4, 4),
+        -abs(HEADS),
+        abs(HEADS),
+        outputs=2,
+        q_num_heads=2,
+        kv_num_heads=2,
+    ),
+    ms(
+        "LinearAttention",
+        *random(2, 2, 3, 4) / 2,
+        random(2, 3, 8),
+        None,
+        -abs(HEADS),
+        abs(HEADS),
+        outputs=2,
+        q_num_heads=1,
+        kv_num_heads=2,
+    ),
+    ms(
+        "CausalConvWithState",
+        TOKENS,
+        random(3, 1, 4),
+        random(3),
+        random(2, 3, 3),
+        outputs=2,
+        activation="silu",
+    ),
+    experts(),
+    experts(activation_type="gelu", normalize_routing_weights=1),
+    experts(32, **SWIGLU),
+    quantized_experts(4),
+    quantized_experts(8, normalize_routing_weights=1),
+    quantized_experts(4, 16, zeros=True, normalize_routing_weights=1),
+    quantized_experts(2, 16, normalize_routing_weights=1),
+]
+
+NODES = [*FUSED, *QLINEAR, *BLOCKS, *TENSORS, *DECODERS]
