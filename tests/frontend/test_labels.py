@@ -7,6 +7,8 @@ import onnxruntime
 import pytest
 
 from relax_onnx import OnnxError, Session
+from relax_onnx.cli import arrays
+from relax_onnx.diagnosis.comparison import Tolerance
 from support import ort, parse
 
 ML = "ai.onnx.ml"
@@ -69,6 +71,18 @@ def test_saved_and_pickled_sessions_keep_their_strings(session, tmp_path):
     session.save(tmp_path / "pipeline.so")
     for other in (Session.load(tmp_path / "pipeline.so"), pickle.loads(pickle.dumps(session))):
         assert_equal(other.run(None, FEEDS), ort(model(PIPELINE), FEEDS))
+
+
+def test_results_can_be_compared_and_written(session, tmp_path):
+    labels, chances = results = session.run(None, FEEDS)
+    compare = Tolerance().compare
+    assert compare(results, ort(model(PIPELINE), FEEDS)).problem is None
+    assert "strings differ" in compare(labels[::-1], labels).problem
+    assert "differ" in compare(chances[::-1], chances).problem
+    arrays.write(tmp_path / "out.npz", {"label": labels, "p": chances})
+    written = np.load(tmp_path / "out.npz")
+    assert written["label"].tolist() == labels.tolist()
+    assert [dict(zip(written["p.keys"], row)) for row in written["p"]] == chances
 
 
 def test_the_callers_model_is_not_changed():

@@ -81,10 +81,14 @@ def write(path: Path, values: Mapping[str, Any]) -> None:
 
 
 def _flatten(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
-    if isinstance(value, list):
+    if isinstance(value, list) and value and isinstance(value[0], dict):  # from ZipMap
+        yield name, np.array([[*row.values()] for row in value], np.float32)
+        yield f"{name}.keys", np.array([*value[0]])
+    elif isinstance(value, list):
         for position, item in enumerate(value):
             yield from _flatten(f"{name}[{position}]", item)
     elif value is not None:
         array = np.asarray(value)
+        array = array.astype(str) if array.dtype == object else array
         # The format has no name for bfloat16 and its like, so they go as raw bytes.
         yield name, array.view(f"V{array.itemsize}") if dtypes.is_narrow(array.dtype) else array

@@ -79,4 +79,6 @@ def type_text(value: Any) -> str:
     """Such as `float32[1, 3]`, for an array, a list of them or None."""
     if isinstance(value, list):
         return f"sequence of {len(value)}"
-    return "none" if value is None else f"{value.dtype}{list(value.shape)}"
+    if value is None:
+        return "none"
+    return f"{'string' if value.dtype == object else value.dtype}{list(value.shape)}"

@@ -36,6 +36,12 @@ class Tolerance:
         """A quantized value, whose levels are `step` apart, may be off by `steps` more."""
         if isinstance(expected, list) and isinstance(actual, list):
             return self._sequences(actual, expected)
+        if isinstance(expected, dict) and isinstance(actual, dict):
+            if actual.keys() != expected.keys():
+                return Comparison(f"got the keys {[*actual]}, expected {[*expected]}")
+            actual, expected = (
+                np.array([x[key] for key in expected], np.float32) for x in (actual, expected)
+            )
         if _describe(actual) != _describe(expected):
             return Comparison(f"got {_describe(actual)}, expected {_describe(expected)}")
         if expected is None:
@@ -50,6 +56,9 @@ class Tolerance:
         return Comparison(next(problems, None), max((p.max_error or 0 for p in parts), default=0))
 
     def _tensors(self, actual: np.ndarray, expected: np.ndarray, step: float) -> Comparison:
+        if expected.dtype.kind in "OU":
+            count = (actual != expected).sum()
+            return Comparison(f"{count} of {expected.size} strings differ" if count else None)
         with np.errstate(all="ignore"):
             wide, wanted = actual.astype(np.float64), expected.astype(np.float64)
             error = np.nan_to_num(np.abs(wide - wanted), nan=0, posinf=0)
@@ -83,4 +92,4 @@ def _describe(value: Any) -> str:
     if value is None or isinstance(value, list):
         return "no value" if value is None else "a sequence"
     array = np.asarray(value)
-    return f"{array.dtype}{list(array.shape)}"
+    return f"{'string' if array.dtype.kind in 'OU' else array.dtype}{list(array.shape)}"

@@ -11,7 +11,7 @@ import onnx
 from relax_onnx.diagnosis import decoders
 from relax_onnx_passes import OnnxError
 from relax_onnx_passes.dialect import dtypes
-from relax_onnx_passes.dialect.signature import Port, ValueType
+from relax_onnx_passes.dialect.signature import STRING, Port, ValueType
 
 LENGTH = 16
 IMAGE_SIDE = 224
@@ -52,7 +52,7 @@ class _Sizer:
         self._sizes, self._head_sizes, self._length = dict(sizes), head_sizes, length
 
     def shape(self, port: Port) -> tuple[int, ...]:
-        if port.type.shape is None or port.type.dtype not in dtypes.NAMES:
+        if port.type.shape is None or port.type.dtype not in (*dtypes.NAMES, STRING):
             raise OnnxError(f"cannot make up the input {port.name!r}; give its shape or its value")
         return tuple(self._size(dim, axis, port) for axis, dim in enumerate(port.type.shape))
 
@@ -95,6 +95,7 @@ class _Filler:
         random: np.random.Generator,
     ) -> None:
         self._tables = _table_sizes(graph) if graph else {}
+        self._categories = _categories(graph) if graph else []
         self._fixed = step.fixed_values(graph) if step else {}
         self._first_position = step.past if step else 0
         self._length, self._random = length, random
@@ -103,6 +104,8 @@ class _Filler:
         if ty.containers:
             items = [self.value(name, ty.element, shape) for _ in range(2)]
             return items if ty.containers[0] == "sequence" else items[0]
+        if ty.dtype == STRING:
+            return self._random.choice(self._categories or [""], shape).astype(object)
         dtype = dtypes.from_name(ty.dtype)
         return np.array(np.broadcast_to(self._elements(name, shape, dtype), shape)).astype(dtype)
 
@@ -130,6 +133,12 @@ class _Filler:
             return SAMPLE_RATE
         # Bytes are data. Wider integers may be sizes, divisors or indices.
         return self._random.integers(*((0, 128) if dtypes.bits(dtype) == 8 else (1, 3)), shape)
+
+
+def _categories(graph: onnx.GraphProto) -> list[str]:
+    names = ("cats_strings", "keys_strings", "classes_strings")
+    lists = (a.strings for node in graph.node for a in node.attribute if a.name in names)
+    return [string.decode(errors="replace") for strings in lists for string in strings]
 
 
 def _table_sizes(graph: onnx.GraphProto) -> dict[str, int]:

@@ -1,8 +1,28 @@
+import numpy as np
 import pytest
 
-from listed.ml import LINEAR, PREPROCESSING, TREES
+from listed.ml import COUNTS, LINEAR, PREPROCESSING, TREES, X, ml
+from relax_onnx import OnnxError
+from support import tuned
 
 
 @pytest.mark.parametrize("node", [*PREPROCESSING, *LINEAR, *TREES], ids=repr)
 def test_agrees_with_a_witness(node):
     node.check()
+
+
+@pytest.mark.parametrize(
+    "node, message",
+    [
+        (ml("OneHotEncoder", COUNTS, cats_int64s=[3], zeros=0), "unknown category"),
+        (ml("ArrayFeatureExtractor", X, np.int64([4])), "out of range"),
+        (ml("Scaler", X, offset=[1.0, 2.0], scale=[1.0, 2.0]), "offset"),
+        (ml("LinearRegressor", X, coefficients=[1.0, 2.0]), "the input is"),
+        (ml("ZipMap", X, classlabels_int64s=[1, 2]), "the input is"),
+    ],
+    ids=repr,
+)
+def test_inputs_that_do_not_fit(node, message):
+    model, feeds = node.model()
+    with pytest.raises(OnnxError, match=f"under_test.*{message}"):
+        tuned(model)(feeds)

@@ -127,8 +127,13 @@ def quantized_mixture_of_experts(
     accuracy_level: int = 0,  # float32 meets every level
     **attributes: Any,
 ) -> Tensor:
-    """Limit: as for MoE, and the weights must be integers as they are laid out for the CPU."""
-    w3, scales3, b3, zeros1, zeros2, *rest = *others, *[None] * 5
+    """As on ONNX Runtime's CPU, the shares of a token's experts always add up to 1.
+
+    Limit: as for MoE, and the weights must be integers as they are laid out for the CPU.
+    """
+    attributes["normalize_routing_weights"] = 1
+    padded: list[Tensor | None] = [*others, *[None] * 5]
+    w3, scales3, b3, zeros1, zeros2, *rest = padded
     is_plain = all(x is None for x in (w3, scales3, b3, *rest))
     op.require(is_plain, "fc3, router_weights and the scales of float types are not supported")
     bits, per_byte = expert_weight_bits, 8 // expert_weight_bits

@@ -47,10 +47,31 @@ def linear_attention_gate(
 
 @lower("com.microsoft.LinearAttention", 1, 1, widen=False)
 def microsoft_linear_attention(
-    *inputs: Tensor | None, state_window: Literal[0] = 0, **attributes: Any
+    q: Tensor,
+    k: Tensor,
+    *inputs: Tensor | None,
+    q_num_heads: int,
+    kv_num_heads: int,
+    state_window: Literal[0] = 0,
+    **attributes: Any,
 ) -> Any:
-    """Limit: state_window must be 0."""
-    return node("LinearAttention", 27, *inputs, outputs=2, **attributes)
+    """Unlike in ONNX's, the query and the key may have fewer heads than the state.
+
+    Limit: state_window must be 0.
+    """
+    op.require(q.ndim == k.ndim == 3, f"{q} and {k} must have rank 3")
+    op.require(min(q_num_heads, kv_num_heads) > 0, "the numbers of heads must be positive")
+    size, heads = dims.quotient(q.shape[2:], [q_num_heads]), max(q_num_heads, kv_num_heads)
+
+    def repeated(x: Tensor, count: int) -> Tensor:
+        own = dims.quotient(x.shape[2:], [size])
+        shape = [*x.shape[:2], own, dims.quotient([count], [own]), size]
+        copies = op.broadcast_to(x.reshape([*x.shape[:2], own, 1, size]), shape)
+        return copies.reshape([*x.shape[:2], count * size])
+
+    q, k = repeated(q, heads), repeated(k, kv_num_heads)
+    attributes |= {"q_num_heads": heads, "kv_num_heads": kv_num_heads}
+    return node("LinearAttention", 27, q, k, *inputs, outputs=2, **attributes)
 
 
 @lower("com.microsoft.CausalConvWithState", 1, 1, widen=False)
