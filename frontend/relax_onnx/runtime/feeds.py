@@ -22,6 +22,9 @@ _TVM_DTYPES = {
     if not dtypes.is_narrow(dtypes.from_name(name))
 }
 _allocate = tvm.get_global_func("runtime.TVMTensorAllocWithScope")
+# Iterating would give up the interpreter's lock for each item, and wait to get it back.
+_item = tvm_ffi.get_global_func("ffi.ArrayGetItem")
+_item.release_gil = False
 
 
 class _CodedArguments(list[Any]):
@@ -70,7 +73,8 @@ class Boundary:
 
     def results(self, result: Any, arguments: list[Any]) -> list[Any]:
         """What `main` returned for `arguments`, as values that the caller owns."""
-        values = [result] if len(self._outputs) == 1 else result
+        count = len(self._outputs)
+        values = [result] if count == 1 else [_item(result, index) for index in range(count)]
         codes, on_device = getattr(arguments, "codes", self._codes), self._gpu is not None
         return [
             np.from_dlpack(value) if is_plain else from_vm(value, ty, fresh, on_device, codes)
