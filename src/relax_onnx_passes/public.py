@@ -14,6 +14,7 @@ from relax_onnx_passes.rewrite.nodes import node
 from relax_onnx_passes.rewrite.patterns import is_onnx
 from relax_onnx_passes.rewrite.rule import Rule, rule
 from relax_onnx_passes.targets.cpu import OptimizeForCPU
+from relax_onnx_passes.targets.gpu import OptimizeForGPU
 from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor
 
@@ -24,6 +25,7 @@ __all__ = [
     "Match",
     "OnnxSemanticsPipeline",
     "OptimizeForCPU",
+    "OptimizeForGPU",
     "PreserveNaN",
     "Rule",
     "SelectResizeRank",

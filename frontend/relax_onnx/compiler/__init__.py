@@ -10,7 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from relax_onnx.compiler import analysis, gpu
+from relax_onnx.compiler import analysis
 from relax_onnx.compiler.constants import Extraction
 from relax_onnx.compiler.description import describe
 from relax_onnx.importer import ShapeDict, from_onnx
@@ -18,9 +18,10 @@ from relax_onnx.loading import Model
 from relax_onnx.runtime import hardware, manifest, memory, weights
 from relax_onnx.runtime.manifest import Manifest
 from relax_onnx.runtime.program import Program
-from relax_onnx_passes import OnnxError, OnnxSemanticsPipeline, OptimizeForCPU, Rule
+from relax_onnx_passes import OnnxError, OnnxSemanticsPipeline, OptimizeForCPU, OptimizeForGPU, Rule
 from relax_onnx_passes.dialect.signature import Signature
 from relax_onnx_passes.targets.cpu.compilation import compile_optimized
+from relax_onnx_passes.targets.gpu.compilation import compile_scheduled
 
 _LARGE_WEIGHTS = 16 << 20  # in bytes
 
@@ -51,7 +52,7 @@ class Compilation:
         """The program shares the weights that are `known`."""
         is_cpu = target.kind.name == "llvm"
         with blaming_tvm(f"compile the model for {target.kind}"):
-            self._advance(OptimizeForCPU(target) if is_cpu else gpu.Schedule(target))
+            self._advance((OptimizeForCPU if is_cpu else OptimizeForGPU)(target))
             described, store = self._describe(target), known
             if is_cpu:
                 extraction = Extraction()
@@ -60,7 +61,7 @@ class Compilation:
                 described = replace(described, weights=tuple(extraction.positions))
                 store = extraction.move_data(known)
             self._advance(lambda mod: _with_manifest(mod, described))
-            executable = (compile_optimized if is_cpu else gpu.compile_scheduled)(self._mod, target)
+            executable = (compile_optimized if is_cpu else compile_scheduled)(self._mod, target)
         if self._is_large:
             memory.trim_malloc()
         return Program(executable.mod, described, store)

@@ -10,7 +10,7 @@ from relax_onnx_passes.emit import dims
 from relax_onnx_passes.emit.builder import current
 from relax_onnx_passes.emit.procedures import OPAQUE as OPAQUE
 from relax_onnx_passes.emit.procedures import serial_kernel as serial_kernel
-from relax_onnx_passes.tir import loops
+from relax_onnx_passes.tir import faults, loops
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Scalar, Shape
 
@@ -48,6 +48,8 @@ def call(
     for shape, _ in outputs:
         dims.require_addressable(shape)
     kernel, symbols = with_symbol_params(kernel, len(inputs))
+    if faults.trips_fusion(kernel):
+        kernel = kernel.with_attr("op_pattern", OPAQUE)
     callee = builder.module.add_func(kernel, builder.origin.hint)
     types = [relax.TensorType(list(shape), dtypes.carrier(dtype)) for shape, dtype in outputs]
     types += [relax.TensorType(list(ty.shape), ty.dtype) for ty in spare]

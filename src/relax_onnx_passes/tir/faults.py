@@ -4,9 +4,11 @@ tests/test_tvm_faults.py shows each fault on bare TVM. When one of those tests s
 names what to delete.
 """
 
+from collections.abc import Sequence
+
 import tvm
 import tvm_ffi
-from tvm import relax, tirx
+from tvm import relax, s_tir, tirx
 
 from relax_onnx_passes.dialect.ops import operator_name
 
@@ -67,6 +69,64 @@ def trips_reshape_analysis(call: relax.Expr, module: relax.BlockBuilder) -> bool
     legalize(trial, call)  # even arithmetic, such as `x / 1`, may become a copy
     trial._end_block()
     return any(map(_aborts, trial.get().functions.values()))
+
+
+def trips_fusion(kernel: tirx.PrimFunc) -> bool:
+    """Whether `FuseTIR` is likely to abort on a group that holds `kernel`.
+
+    It cannot take both a dim that no shape mentions and one that is only part of a formula in a
+    shape. A kernel without inputs joins a group of any shapes.
+    """
+    buffers = [param for param in kernel.params if tirx.is_buffer_var(param)]
+    scalars = set(kernel.params) - set(buffers)
+    dims = [dim for buffer in buffers for dim in buffer.ty.shape]
+    in_shapes = {symbol for dim in dims for symbol in tirx.analysis.undefined_vars(dim)}
+    return bool(scalars - in_shapes) and (bool(scalars & in_shapes) or len(buffers) == 1)
+
+
+def with_dims_as_scalars(mod: tvm.IRModule) -> tvm.IRModule:
+    """The output of `FuseOps` in a form on which `FuseTIR` does not abort: see `trips_fusion`."""
+
+    def spread(items: Sequence[relax.Expr]) -> list[relax.Expr]:
+        shapes = (x.ty.values if isinstance(x.ty, relax.ShapeType) else [x] for x in items)
+        return [item for shape in shapes for item in shape]
+
+    def call_with_scalars(call: relax.Call) -> relax.Call:
+        if call.op not in groups:
+            return call
+        return relax.Call(call.op, spread(call.args), ret_ty=call.ty)
+
+    functions = {n: f for n, f in mod.functions_items() if isinstance(f, relax.Function)}
+    groups = {name for name, function in functions.items() if "Primitive" in function.attrs}
+    mod = mod.clone()
+    for name, f in functions.items():
+        if name in groups:
+            mod[name] = relax.Function(spread(f.params), f.body, f.ret_ty, f.is_pure, f.attrs)
+        else:
+            mod[name] = tvm_ffi.structural_map(f, (relax.Call, call_with_scalars))
+    return mod
+
+
+def without_unit_reductions(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """`kernel` with each reduction over one element as a plain formula.
+
+    dlight drops the axis, and then inlines a reader into both the first value and the update.
+    """
+
+    def plain(block: s_tir.SBlock) -> s_tir.SBlock:
+        reduced = [a for a in block.iter_vars if a.iter_type == tirx.IterVar.CommReduce]
+        if not isinstance(first := block.init, tirx.BufferStore) or not all(
+            isinstance(a.dom.extent, tirx.IntImm) and a.dom.extent.value == 1 for a in reduced
+        ):
+            return block
+        body = tvm_ffi.structural_map(
+            block.body,
+            (tvm.ir.TensorLoad, lambda x: first.value if x.source.same_as(first.buffer) else x),
+        )
+        axes = [tirx.IterVar(a.dom, a.var, tirx.IterVar.DataPar) for a in block.iter_vars]
+        return s_tir.SBlock(axes, block.reads, block.writes, block.name_hint, body)
+
+    return tvm_ffi.structural_map(kernel, (s_tir.SBlock, plain))
 
 
 def _may_have_summed_stride(ty: tvm.ir.Type) -> bool:
