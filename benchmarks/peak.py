@@ -9,7 +9,7 @@ from tvm import tirx
 
 from relax_onnx import Session
 from relax_onnx_passes.targets.cpu.machine import Machine
-from relax_onnx_passes.targets.cpu.statements import stack_buffer
+from relax_onnx_passes.targets.cpu.vectors import on_stack
 from relax_onnx_passes.tir import loops
 
 CHAINS, STEPS = 12, 1_000_000
@@ -22,7 +22,7 @@ def peak_gflops() -> float:
     lanes = Machine.of(target).lanes()
     data = loops.Buffer([CHAINS, lanes], "float32")
     with loops.collect() as statements:
-        registers = [stack_buffer(lanes, "float32") for _ in range(CHAINS)]
+        registers = [on_stack(lanes, "float32") for _ in range(CHAINS)]
         with loops.loop(lanes, tirx.ForKind.VECTORIZED) as lane:
             for chain, register in enumerate(registers):
                 register[lane] = data[chain, lane]

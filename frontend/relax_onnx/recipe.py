@@ -83,7 +83,9 @@ class Recipe:
             compilation = self._import(variant)
             if unranked_inputs(compilation.signature):
                 return Declared(compilation.signature, compilation.description)
-            compilation.lower(self.preserve_nan, self.rules)
+            compilation.lower(
+                tvm.target.Target(json.loads(self.target)), self.preserve_nan, self.rules
+            )
             if self.rules and self.cache:  # a rule is any Python, so only its result can tell
                 key = self._key(variant, compilation.fingerprint())
                 if program := self._cached(key, known):

@@ -9,7 +9,16 @@ from relax_onnx_passes.dialect.ops import RawCall
 from relax_onnx_passes.errors import OnnxError
 from relax_onnx_passes.rewrite.rule import Rule
 from relax_onnx_passes.rewrite.sweep import Sweep, is_subgraph
-from relax_onnx_passes.rules.sets import decompose, guard_nan, lower, recognize, upgrade
+from relax_onnx_passes.rules.sets import (
+    decompose,
+    guard_nan,
+    lower,
+    narrow_halves,
+    offer,
+    reclaim,
+    recognize,
+    upgrade,
+)
 
 
 def _apply(
@@ -77,7 +86,29 @@ class LowerOnnxOps:
         kept = [name for name, function in mod.functions_items() if not is_subgraph(function)]
         for name in set(lowered.get_global_vars()) - _reachable(lowered, kept):
             del lowered[name]
-        return _apply(lowered, [rule for rule in self.rules if not rule.is_raw])
+        if not (later := [rule for rule in self.rules if not rule.is_raw]):
+            return lowered
+        return _apply(_apply(_high_level(lowered), later), reclaim)
+
+
+def _high_level(mod: tvm.IRModule) -> tvm.IRModule:
+    return _apply(_apply(mod, offer), narrow_halves)
+
+
+@tvm.transform.module_pass(opt_level=0)
+class OfferOperators:
+    """Exact to high-level: TVM's own operators wherever they can state ours, in float16 too."""
+
+    def transform_module(self, mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        return _high_level(mod)
+
+
+@tvm.transform.module_pass(opt_level=0)
+class ReclaimOperators:
+    """High-level to exact, for the calls that no back end has taken."""
+
+    def transform_module(self, mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        return _apply(mod, reclaim)
 
 
 def _reachable(mod: tvm.IRModule, roots: list[tvm.ir.GlobalVar]) -> set[tvm.ir.GlobalVar]:
@@ -115,14 +146,23 @@ class PreserveNaN:
 
 
 class OnnxSemanticsPipeline(tvm.transform.Sequential):
-    """Turns `from_onnx`'s raw calls into plain, target-neutral Relax with ONNX's exact meaning.
+    """Turns `from_onnx`'s raw calls into target-neutral Relax with ONNX's exact meaning.
 
     Args:
         preserve_nan: Whether to run `PreserveNaN`.
         rules: Rules for operators of your own, or to use in place of the built-in ones.
+        offload: Passes to run on the high-level module. The calls that they move into a composite
+            function or an external one are theirs, and are neither expanded nor guarded.
     """
 
-    def __init__(self, preserve_nan: bool = True, rules: Sequence[Rule] = ()) -> None:
+    def __init__(
+        self,
+        preserve_nan: bool = True,
+        rules: Sequence[Rule] = (),
+        offload: Sequence[tvm.transform.Pass] = (),
+    ) -> None:
         passes = [UpgradeOpsets(rules), DecomposeLpPool(rules), LowerOnnxOps(rules)]
+        if offload:
+            passes += [OfferOperators(), *offload, ReclaimOperators()]
         guards = [PreserveNaN()] if preserve_nan else []
         super().__init__([*passes, *guards], name="OnnxSemanticsPipeline")

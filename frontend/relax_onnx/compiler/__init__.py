@@ -40,9 +40,11 @@ class Compilation:
         self._mod = raw
         self._is_large = analysis.constant_bytes(raw) > _LARGE_WEIGHTS
 
-    def lower(self, preserve_nan: bool, rules: Sequence[Rule]) -> None:
+    def lower(self, target: tvm.target.Target, preserve_nan: bool, rules: Sequence[Rule]) -> None:
+        is_cpu = target.kind.name == "llvm"
         with blaming_tvm("lower the model"):
-            self._advance(OnnxSemanticsPipeline(preserve_nan, rules))
+            # The CPU's kernels keep NaN by themselves, at less cost than a guard.
+            self._advance(OnnxSemanticsPipeline(preserve_nan and not is_cpu, rules))
 
     def fingerprint(self) -> int:
         """Changes with the module as it is now."""

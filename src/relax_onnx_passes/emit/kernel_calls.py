@@ -14,6 +14,8 @@ from relax_onnx_passes.tir import faults, loops
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Scalar, Shape
 
+WRITTEN_BY_RULE = "onnx.rule"  # marks a kernel whose formula is meant exactly as it stands
+
 
 def formula_kernel(
     inputs: Sequence[te.Tensor], axes: Sequence[tirx.IterVar], element: Scalar
@@ -50,7 +52,7 @@ def call(
     kernel, symbols = with_symbol_params(kernel, len(inputs))
     if faults.trips_fusion(kernel):
         kernel = kernel.with_attr("op_pattern", OPAQUE)
-    callee = builder.module.add_func(kernel, builder.origin.hint)
+    callee = builder.module.add_func(kernel.with_attr(WRITTEN_BY_RULE, True), builder.origin.hint)
     types = [relax.TensorType(list(shape), dtypes.carrier(dtype)) for shape, dtype in outputs]
     types += [relax.TensorType(list(ty.shape), ty.dtype) for ty in spare]
     result = builder.emit(relax.op.call_tir(callee, [*inputs, *symbols], types))

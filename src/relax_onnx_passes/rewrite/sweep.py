@@ -87,6 +87,8 @@ class Sweep:
         return name.startswith(PREFIX) and self._nodes.covers(name, expr.attrs["since_version"])
 
     def _concerns(self, function: relax.Function) -> bool:
+        if is_offloaded(function):
+            return False
         values = relax.analysis.get_var2val(function).values()
         if self._lower_all:  # subgraphs are lowered where they are used
             return not is_subgraph(function) and (
@@ -224,6 +226,11 @@ class Sweep:
 
 def is_subgraph(function: tvm.ir.BaseFunc) -> bool:
     return bool(function.attrs) and SUBGRAPH_ATTRIBUTE in function.attrs
+
+
+def is_offloaded(function: tvm.ir.BaseFunc) -> bool:
+    """Whether a back end has claimed the function, as TVM's partitioning passes mark that."""
+    return bool(function.attrs) and any(key in function.attrs for key in ("Codegen", "Composite"))
 
 
 def _expr_of(value: Any) -> relax.Expr:

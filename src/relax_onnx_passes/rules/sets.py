@@ -6,4 +6,7 @@ upgrade = RuleSet(needs_shapes=False)  # raw to raw: an old form becomes the new
 decompose = RuleSet(needs_shapes=False)  # raw to raw: an operator becomes simpler ones
 recognize = RuleSet()  # raw to Relax: several nodes that spell out one operator
 lower = RuleSet()  # raw to Relax
+offer = RuleSet()  # Relax to Relax: an exact operator becomes TVM's own
+narrow_halves = RuleSet()  # Relax to Relax: float32 between casts becomes float16
+reclaim = RuleSet()  # Relax to Relax: the reverse of those two
 guard_nan = RuleSet()  # Relax to Relax

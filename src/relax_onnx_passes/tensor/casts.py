@@ -11,6 +11,8 @@ from relax_onnx_passes.tensor import elementwise, formulas, narrow
 from relax_onnx_passes.tensor.core import Tensor, compact, constant, emit
 from relax_onnx_passes.tensor.narrow import bitcast
 
+_HOLDS_ANY_NARROWER = (dtypes.FLOAT32, dtypes.FLOAT64)  # of 16 bits or fewer
+
 
 def cast(
     x: Tensor, dtype: np.dtype, saturate: bool = True, round_mode: narrow.RoundMode = "up"
@@ -18,6 +20,13 @@ def cast(
     """`x` converted as ONNX's Cast does. The options concern the float8 types only."""
     if x.dtype == dtype:
         return x
+    y = _cast(x, dtype, saturate, round_mode)
+    if y.value is not None and dtypes.bits(x.dtype) <= 16 and dtype in _HOLDS_ANY_NARROWER:
+        y.stored_as = x.dtype
+    return y
+
+
+def _cast(x: Tensor, dtype: np.dtype, saturate: bool, round_mode: narrow.RoundMode) -> Tensor:
     if x.value is not None and (core := compact(x.value)).size < x.value.size:
         converted = cast(constant(core), dtype, saturate, round_mode).value
         assert converted is not None

@@ -18,6 +18,7 @@ from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
 
 MAX_SYMBOLIC_ELEMENTS = 64
+MAX_WIDENED_ELEMENTS = 1024  # more weights than this stay as narrow as they were stored
 MAX_GROWN_ELEMENTS = 1 << 20  # of a folded constant that is larger than its operands
 
 
@@ -40,6 +41,7 @@ class Tensor(Value):
     __array_ufunc__ = None  # `np.float32(2) * x` is ours to compute
     bounds: Bounds | None = None  # of positions, so that using them as indices needs no kernel
     parts: Sequence[Tensor] = ()  # of a joined vector, so that those that are known stay so
+    stored_as: np.dtype | None = None  # the narrower type that these weights were widened from
 
     def __init__(
         self,
@@ -79,6 +81,12 @@ class Tensor(Value):
             return kernel_calls.from_scalars(self.known, self.dtype)
         if (core := compact(self.known)).size < self.known.size > MAX_SYMBOLIC_ELEMENTS:
             return current().emit(relax.op.broadcast_to(dtypes.to_constant(core), self.shape))
+        if self.known.size > MAX_WIDENED_ELEMENTS:
+            if self.stored_as is not None:
+                stored = constant(self.known, self.stored_as).expr
+                return Tensor(self.shape, self.stored_as, stored).astype(self.dtype).expr
+            if dtypes.bits(self.dtype) in (2, 4):
+                return self.in_packed_form().expr
         self._expr = dtypes.to_constant(self.known)
         return self._expr
 
@@ -99,6 +107,12 @@ class Tensor(Value):
     def is_float(self) -> bool:
         return dtypes.is_float(self.dtype)
 
+    def rearranged(self, elements: np.ndarray) -> Tensor:
+        """The tensor for an array of some of this one's known elements."""
+        result = constant(elements, self.dtype)
+        result.stored_as = self.stored_as
+        return result
+
     def bounded(self, bounds: Bounds | None) -> Tensor:
         """This new tensor, noted to lie within `bounds`."""
         self.bounds = bounds
@@ -117,6 +131,7 @@ class Tensor(Value):
     item: ClassVar[Callable[[Tensor], Dim]]  # the only element, as `ints` gives it
     astype: ClassVar[Callable[[Tensor, DTypeLike], Tensor]]
     reshape: ClassVar[Callable[[Tensor, Sequence[Dim]], Tensor]]  # one dim may be -1
+    in_packed_form: ClassVar[Callable[[Tensor], Tensor]]
     transpose: ClassVar[Callable[..., Tensor]]
     __getitem__: ClassVar[Callable[[Tensor, Scalar], Scalar]]  # one element, inside a kernel
     __add__: ClassVar[_Binary]
@@ -215,7 +230,7 @@ def respell(x: Tensor, shape: Shape) -> Tensor:
         return x
     if x.known is not None and dims.is_static(*shape):
         if (known := _reshaped(x.known, shape)) is not None:
-            return Tensor(shape, x.dtype, known=known)
+            return x.rearranged(known)
     if is_empty(shape) or is_empty(x.shape):
         return empty(shape, x.dtype)
     target = relax.ShapeExpr([sc.as_expr(dim) for dim in shape])

@@ -20,6 +20,7 @@ from relax_onnx_passes.errors import OnnxError
 from relax_onnx_passes.tensor.core import Tensor, empty, is_empty
 from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
+from relax_onnx_passes.tir.reducers import REDUCERS
 from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
 
 Element = Callable[..., Scalar]  # from an index to the element there
@@ -136,26 +137,14 @@ def reduce_over(
 
 
 def sum_over(extents: Sequence[Dim], element: Element) -> Scalar:
-    return reduce_over(extents, element, lambda a, b: a + b, lambda _: 0)
+    return reduce_over(extents, element, *REDUCERS["sum"])
 
 
 def max_over(extents: Sequence[Dim], element: Element) -> Scalar:
     """NaN wins, as in NumPy."""
-    return reduce_over(extents, element, _keeping_nan(sc.maximum), lowest)
+    return reduce_over(extents, element, *REDUCERS["max"])
 
 
 def min_over(extents: Sequence[Dim], element: Element) -> Scalar:
     """NaN wins, as in NumPy."""
-    return reduce_over(extents, element, _keeping_nan(sc.minimum), highest)
-
-
-def _keeping_nan(choose: Callable[[Scalar, Scalar], Scalar]) -> Callable[[Scalar, Scalar], Scalar]:
-    return lambda a, b: sc.select(sc.is_nan(a), a, sc.select(sc.is_nan(b), b, choose(a, b)))
-
-
-def lowest(dtype: np.dtype) -> Scalar:
-    return -np.inf if dtypes.is_float(dtype) else False if dtype == bool else np.iinfo(dtype).min
-
-
-def highest(dtype: np.dtype) -> Scalar:
-    return np.inf if dtypes.is_float(dtype) else True if dtype == bool else np.iinfo(dtype).max
+    return reduce_over(extents, element, *REDUCERS["min"])

@@ -4,7 +4,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from relax_onnx_passes.tensor import casts, elementwise, kernels, movement, operands, reductions
+from relax_onnx_passes.tensor import (
+    casts,
+    elementwise,
+    kernels,
+    movement,
+    narrow,
+    operands,
+    reductions,
+)
 from relax_onnx_passes.tensor.core import Tensor
 
 Operation = Callable[..., Tensor]
@@ -25,6 +33,7 @@ def _by_type(on_truths: Operation, on_bits: Operation) -> Operation:
 Tensor.ints = operands.read_ints
 Tensor.item = lambda x: operands.read_ints(x.reshape(()))[0]
 Tensor.astype = lambda x, dtype: casts.cast(x, np.dtype(dtype))
+Tensor.in_packed_form = narrow.in_packed_form
 Tensor.reshape = movement.reshape
 Tensor.transpose = lambda x, *axes: movement.transpose(x, axes)
 Tensor.__getitem__ = lambda x, at: kernels.load(x, at if isinstance(at, tuple) else (at,))

@@ -20,6 +20,7 @@ from relax_onnx_passes.tensor.core import (
     emit,
     respell,
 )
+from relax_onnx_passes.tensor.operator import operator
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
 
@@ -71,7 +72,7 @@ def transpose(x: Tensor, axes: Sequence[int]) -> Tensor:
     if order == sorted(order):
         return x
     if x.known is not None:
-        return Tensor(shape, x.dtype, known=x.known.transpose(order))
+        return x.rearranged(x.known.transpose(order))
     return emit(relax.op.permute_dims(x.expr, order), shape, x.dtype)
 
 
@@ -172,12 +173,19 @@ def strided(
         return x
     if x.known is not None and dims.is_static(*starts, *shape, *steps):
         tails = tuple(slice(start, None, step) for start, step in zip(starts, steps))
-        return constant(x.known[tails][tuple(map(slice, shape))], x.dtype)
-    part = kernels.compute(
-        shape, lambda *i: x[tuple(a + k * s for a, k, s in zip(starts, i, steps))], x.dtype
-    )
+        return x.rearranged(x.known[tails][tuple(map(slice, shape))])
+    part = _strided_slice(x, tuple(starts), shape, tuple(steps))
     bounds = bounds_of(x)
     return part.bounded(bounds and bounds._replace(tight=False))
+
+
+@operator(lambda x, starts, counts, steps: (counts, x.dtype), folds=False)
+def _strided_slice(x: Tensor, starts: Shape, counts: Shape, steps: Shape) -> Tensor:
+    return kernels.compute(counts, lambda *i: x[sliced_index(i, starts, steps)], x.dtype)
+
+
+def sliced_index(index: Shape, starts: Shape, steps: Shape) -> Shape:
+    return tuple(start + i * step for start, i, step in zip(starts, index, steps))
 
 
 def bounds_of(x: Tensor) -> Bounds | None:
@@ -206,16 +214,26 @@ def flip(x: Tensor, axis: int) -> Tensor:
 def take(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """NumPy's `take`, for indices in `[0, size)`: see `checked_indices`."""
     axis = dims.axis(axis, x.ndim)
-    shape, end = sc.replaced(x.shape, axis, *indices.shape), axis + indices.ndim
+    shape = sc.replaced(x.shape, axis, *indices.shape)
     if x.known is not None and indices.value is not None:
         largest = (
             MAX_SYMBOLIC_ELEMENTS if x.value is None else max(MAX_GROWN_ELEMENTS, x.known.size)
         )
         if math.prod(shape) <= largest:
-            return constant(x.known.take(indices.value.ravel(), axis).reshape(shape), x.dtype)
+            return x.rearranged(x.known.take(indices.value.ravel(), axis).reshape(shape))
     if indices.known is not None and indices.known.size == 1:
         return respell(narrow(x, axis, indices.item(), 1), shape)
-    return kernels.compute(shape, lambda *i: x[*i[:axis], indices[i[axis:end]], *i[end:]], x.dtype)
+    return _take(x, indices, axis=axis)
+
+
+def _taken_shape(x: Tensor, indices: Tensor, *, axis: int) -> tuple[Shape, np.dtype]:
+    return sc.replaced(x.shape, axis, *indices.shape), x.dtype
+
+
+@operator(_taken_shape, folds=False)
+def _take(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    (shape, dtype), end = _taken_shape(x, indices, axis=axis), axis + indices.ndim
+    return kernels.compute(shape, lambda *i: x[*i[:axis], indices[i[axis:end]], *i[end:]], dtype)
 
 
 def pad(
@@ -233,12 +251,22 @@ def pad(
         if min(*before, *after) >= 0 and math.prod(shape) <= max(MAX_GROWN_ELEMENTS, 4 * x.size):
             return constant(np.pad(x.value, [*zip(before, after)], constant_values=fill.value))
 
+    return _pad(x, fill, tuple(before), tuple(map(dims.settle, shape)))
+
+
+@operator(lambda x, fill, before, shape: (shape, x.dtype), folds=False)
+def _pad(x: Tensor, fill: Tensor, before: Shape, shape: Shape) -> Tensor:
     def element(*index: Dim) -> Scalar:
-        source = tuple(i - amount for i, amount in zip(index, before))
-        inside = [i >= 0 for i, amount in zip(source, before) if not dims.same(amount, 0)]
-        inside += [
-            i < n for i, n, amount in zip(source, x.shape, after) if not dims.same(amount, 0)
-        ]
-        return sc.guarded(sc.all_of(*inside), x[source], fill[()])
+        source, inside = padded_index(index, x.shape, before, shape)
+        return sc.guarded(inside, x[source], fill[()])
 
     return kernels.compute(shape, element, x.dtype)
+
+
+def padded_index(index: Shape, sizes: Shape, before: Shape, shape: Shape) -> tuple[Shape, Scalar]:
+    """Where an element of a padded tensor comes from, and whether that is inside `sizes`."""
+    source = tuple(i - amount for i, amount in zip(index, before))
+    inside = [i >= 0 for i, amount in zip(source, before) if not dims.same(amount, 0)]
+    ends = zip(source, sizes, before, shape)
+    inside += [i < size for i, size, amount, total in ends if not dims.same(amount + size, total)]
+    return source, sc.all_of(*inside)

@@ -1,6 +1,7 @@
 """The types of 8 bits or fewer that TVM cannot compute in, and bfloat16, as bit patterns."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,6 +14,8 @@ from relax_onnx_passes.dialect import dtypes
 from relax_onnx_passes.errors import OnnxError
 from relax_onnx_passes.tensor import elementwise, kernels
 from relax_onnx_passes.tensor.core import Tensor, constant
+from relax_onnx_passes.tensor.operator import operator
+from relax_onnx_passes.tir import scalar as sc
 
 RoundMode = Literal["up", "down", "nearest"]
 
@@ -39,12 +42,50 @@ def bitcast(x: Tensor, dtype: DTypeLike) -> Tensor:
 def decode(x: Tensor) -> Tensor:
     """The exact values of a narrow tensor, as float32 or int8."""
     if x.dtype == dtypes.BFLOAT16:
-        return bitcast(bitcast(x, np.uint16).astype(np.uint32) << 16, np.float32)
+        return _widen_bfloat16(x)
     table, codes = _values(x.dtype), bitcast(x, np.uint8)
     if codes.value is not None:
         return constant(table[codes.value])
     values = constant(table)
     return kernels.compute(x.shape, lambda *i: values[codes[i]])
+
+
+@operator(lambda x: (x.shape, dtypes.FLOAT32))
+def _widen_bfloat16(x: Tensor) -> Tensor:
+    return bitcast(bitcast(x, np.uint16).astype(np.uint32) << 16, np.float32)
+
+
+def in_packed_form(x: Tensor) -> Tensor:
+    """A constant of a sub-byte type, as a tensor that is computed from whole bytes."""
+    assert x.value is not None
+    bits = dtypes.bits(x.dtype)
+    packed = constant(pack_bits(x.value.view(np.uint8).ravel(), bits))
+    return bitcast(unpack_bits(packed, bits=bits, count=x.size), x.dtype).reshape(x.shape)
+
+
+def pack_bits(codes: np.ndarray, bits: int) -> np.ndarray:
+    """The low `bits` of each byte along the last axis, packed with the first lowest."""
+    count = 8 // bits
+    codes = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, -codes.shape[-1] % count)])
+    fields = ((codes[..., k::count] & ((1 << bits) - 1)) << (k * bits) for k in range(count))
+    return functools.reduce(np.bitwise_or, fields)
+
+
+def unpacked_bits(packed: np.ndarray, bits: int) -> np.ndarray:
+    """The reverse of `pack_bits`."""
+    fields = [(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
+    return np.stack(fields, -1).reshape(*packed.shape[:-1], -1)
+
+
+@operator(lambda packed, *, bits, count: ((count,), packed.dtype), folds=False)
+def unpack_bits(packed: Tensor, *, bits: int, count: int) -> Tensor:
+    """The first `count` codes of a vector of bytes, one to a byte."""
+    return kernels.compute([count], lambda i: code_at(packed.__getitem__, i, bits))
+
+
+def code_at(byte: Callable[[sc.Dim], sc.Scalar], position: sc.Dim, bits: int) -> sc.Scalar:
+    shift = sc.cast(position % (8 // bits) * bits, "uint8")
+    return (byte(position // (8 // bits)) >> shift) & sc.as_expr((1 << bits) - 1, "uint8")
 
 
 @functools.cache

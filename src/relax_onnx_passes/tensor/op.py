@@ -14,6 +14,7 @@ from relax_onnx_passes.tensor.elementwise import (
     maximum,
     minimum,
     relu,
+    round_to_even,
     sign,
     sin,
     sqrt,
@@ -22,8 +23,6 @@ from relax_onnx_passes.tensor.elementwise import (
 )
 from relax_onnx_passes.tensor.kernels import (
     compute,
-    highest,
-    lowest,
     max_over,
     min_over,
     procedure,
@@ -67,6 +66,7 @@ from relax_onnx_passes.tensor.reductions import (
     reduce_sum,
     softmax,
 )
+from relax_onnx_passes.tir.reducers import highest, lowest
 
 __all__ = [
     "along",
@@ -113,6 +113,7 @@ __all__ = [
     "reduce_sum",
     "relu",
     "require",
+    "round_to_even",
     "sign",
     "sin",
     "softmax",

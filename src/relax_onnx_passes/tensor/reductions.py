@@ -10,8 +10,10 @@ from tvm import relax
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.tensor import elementwise, formulas, kernels, movement
 from relax_onnx_passes.tensor.core import MAX_GROWN_ELEMENTS, Tensor, constant, emit, respell
+from relax_onnx_passes.tensor.operator import operator
 from relax_onnx_passes.tir import scalar as sc
-from relax_onnx_passes.tir.scalar import Dim, Scalar
+from relax_onnx_passes.tir.reducers import REDUCERS
+from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
 
 Axes = int | Sequence[int] | None  # None is all of them
 
@@ -23,20 +25,15 @@ class Reduction:
         self,
         on_constants: np.ufunc,
         on_symbols: Callable[[Scalar, Scalar], Scalar],
-        identity: Callable[[np.dtype], Scalar],
+        kind: str,
         call: Callable[..., relax.Expr] | None = None,
-        over: Callable[..., Scalar] | None = None,
     ) -> None:
-        self._on_constants, self._on_symbols = on_constants, on_symbols
-        self._identity, self._call, self._over = identity, call, over
+        self._on_constants, self._kind, self._call = on_constants, kind, call
+        self._on_symbols, self._identity = on_symbols, REDUCERS[kind].identity
 
     def __call__(self, x: Tensor, axes: Axes = None, keepdims: Any = False) -> Tensor:
         reduced = sorted(_axis_list(axes, x.ndim))
-        shape = tuple(
-            1 if axis in reduced else dim
-            for axis, dim in enumerate(x.shape)
-            if keepdims or axis not in reduced
-        )
+        shape = reduced_shape(x.shape, reduced, keepdims)
         extents = [x.shape[axis] for axis in reduced]
         if all(map(dims.is_one, extents)):
             return respell(x, shape)
@@ -52,17 +49,32 @@ class Reduction:
         if self._call:
             result = emit(self._call(x.expr, reduced, bool(keepdims)), shape, x.dtype)
             return kernels.or_if_empty(result, extents, self._identity(x.dtype))
+        return _reduce(x, kind=self._kind, axes=reduced, keepdims=bool(keepdims))
 
-        def element(*index: Dim) -> Scalar:
-            def item(*inner: Dim) -> Scalar:
-                at = dict(zip(reduced, inner))
-                kept = (i for axis, i in enumerate(index) if not (keepdims and axis in at))
-                return x[tuple(at[axis] if axis in at else next(kept) for axis in range(x.ndim))]
 
-            assert self._over
-            return self._over(extents, item)
+def reduced_shape(shape: Shape, axes: Sequence[int], keepdims: bool) -> Shape:
+    return tuple(1 if k in axes else n for k, n in enumerate(shape) if keepdims or k not in axes)
 
-        return kernels.compute(shape, element)
+
+def reduced_index(index: Shape, inner: Shape, axes: Sequence[int], keepdims: bool) -> Shape:
+    """The input's index, from the result's and one along `axes`."""
+    at = dict(zip(axes, inner))
+    kept = (i for axis, i in enumerate(index) if not (keepdims and axis in at))
+    rank = len(index) if keepdims else len(index) + len(axes)
+    return tuple(at[axis] if axis in at else next(kept) for axis in range(rank))
+
+
+@operator(lambda x, *, kind, **how: (reduced_shape(x.shape, **how), x.dtype), folds=False)
+def _reduce(x: Tensor, *, kind: str, axes: list[int], keepdims: bool) -> Tensor:
+    """The reductions that Relax lacks, or whose NaN and identity it gets wrong."""
+
+    def element(*index: Dim) -> Scalar:
+        def item(*inner: Dim) -> Scalar:
+            return x[reduced_index(index, inner, axes, keepdims)]
+
+        return kernels.reduce_over([x.shape[axis] for axis in axes], item, *REDUCERS[kind])
+
+    return kernels.compute(reduced_shape(x.shape, axes, keepdims), element)
 
 
 def _axis_list(axes: Axes, rank: int) -> list[int]:
@@ -71,17 +83,12 @@ def _axis_list(axes: Axes, rank: int) -> list[int]:
     )
 
 
-def _over(combine: Callable[[Scalar, Scalar], Scalar], identity: bool) -> Callable[..., Scalar]:
-    return lambda extents, item: kernels.reduce_over(extents, item, combine, lambda _: identity)
-
-
-reduce_sum = Reduction(np.add, formulas.add, lambda _: 0, relax.op.sum)
-reduce_prod = Reduction(np.multiply, formulas.multiply, lambda _: 1, relax.op.prod)
-# Relax's own max and min lose NaN, and start from the largest finite number.
-reduce_max = Reduction(np.maximum, formulas.maximum, kernels.lowest, over=kernels.max_over)
-reduce_min = Reduction(np.minimum, formulas.minimum, kernels.highest, over=kernels.min_over)
-reduce_all = Reduction(np.logical_and, sc.all_of, lambda _: True, over=_over(sc.all_of, True))
-reduce_any = Reduction(np.logical_or, sc.any_of, lambda _: False, over=_over(sc.any_of, False))
+reduce_sum = Reduction(np.add, formulas.add, "sum", relax.op.sum)
+reduce_prod = Reduction(np.multiply, formulas.multiply, "product", relax.op.prod)
+reduce_max = Reduction(np.maximum, formulas.maximum, "max")
+reduce_min = Reduction(np.minimum, formulas.minimum, "min")
+reduce_all = Reduction(np.logical_and, sc.all_of, "all")
+reduce_any = Reduction(np.logical_or, sc.any_of, "any")
 
 
 def reduce_mean(x: Tensor, axes: Axes = None, keepdims: Any = False) -> Tensor:

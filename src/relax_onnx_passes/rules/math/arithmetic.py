@@ -12,7 +12,6 @@ from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor
 from relax_onnx_passes.tensor.elementwise import Elementwise
 
-_round_to_even = Elementwise(relax.op.round, np.rint)
 _fmod = Elementwise(relax.op.mod, np.fmod)
 
 
@@ -101,4 +100,4 @@ def ceil(x: Tensor) -> Tensor:
 
 @lower("Round", 11, 22)
 def round_to_even(x: Tensor) -> Tensor:
-    return _round_to_even(x)
+    return op.round_to_even(x)

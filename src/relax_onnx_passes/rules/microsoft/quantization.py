@@ -6,9 +6,11 @@ from typing import Literal
 import numpy as np
 
 from relax_onnx_passes.emit import dims
+from relax_onnx_passes.operators.quantization import block_matmul
 from relax_onnx_passes.rewrite.sweep import node
 from relax_onnx_passes.rules.microsoft.fused import plus_bias
 from relax_onnx_passes.rules.quantized.packed_blocks import bit_fields
+from relax_onnx_passes.rules.quantized.products import integer_product
 from relax_onnx_passes.rules.quantized.quantization import (
     centered,
     dynamic_quantize_linear,
@@ -50,22 +52,27 @@ def matmul_n_bits(
 ) -> Tensor:
     """Computes in float32, which meets every `accuracy_level`.
 
-    Limit: the deprecated input g_idx and prepacked weights are refused.
+    Limit: prepacked weights are refused.
     """
-    op.require(group_ids is None, "the input g_idx is not supported")
     op.require(block_size > 0 and block_size % 8 == 0, f"block_size cannot be {block_size}")
     if dims.same(packed.size, 0):  # an omitted projection
         return plus_bias(op.full((*a.shape[:-1], N), 0, a.dtype), bias)
-    blocks = sc.ceildiv(K, block_size)
-    codes = bit_fields(packed.reshape([N, blocks * block_size * bits // 8]), bits)
-    if zeros is None:
-        zeros = op.full([N, blocks], 1 << (bits - 1), a.dtype)
-    elif not zeros.is_float:
+    a, blocks = op.conform(a, [*a.shape[:-1], K], "A"), sc.ceildiv(K, block_size)
+    codes, scales = packed.reshape([N, blocks, block_size * bits // 8]), scales.reshape([N, blocks])
+    if zeros is not None and not zeros.is_float:
         fields = bit_fields(zeros.reshape([N, sc.ceildiv(blocks * bits, 8)]), bits)
-        zeros = op.narrow(fields, 1, 0, blocks).astype(a.dtype)
-    steps = codes.astype(a.dtype).reshape([N, blocks, block_size]) - zeros.reshape([N, blocks, 1])
-    weights = (steps * scales.reshape([N, blocks, 1])).reshape([N, blocks * block_size])
-    return plus_bias(a @ op.narrow(weights, 1, 0, K).transpose(1, 0), bias)
+        zeros = op.narrow(fields, 1, 0, blocks)
+    zeros = None if zeros is None else zeros.reshape([N, blocks])
+    if group_ids is None:
+        return plus_bias(block_matmul(a, codes, scales, zeros, bits=bits), bias)
+
+    # Each step in depth names the block whose scale and zero point it takes.
+    op.require(group_ids.ndim == 1 and group_ids.size >= K, "g_idx must cover the depth")
+    groups = op.narrow(group_ids, 0, 0, K).astype(np.int64)
+    op.require((groups >= 0) & (groups < blocks), "g_idx is out of range")
+    steps = op.narrow(bit_fields(codes.reshape([N, -1]), bits), 1, 0, K).astype(a.dtype)
+    steps -= 1 << (bits - 1) if zeros is None else op.take(zeros, groups, 1).astype(a.dtype)
+    return plus_bias(a @ (steps * op.take(scales, groups, 1)).transpose(1, 0), bias)
 
 
 @lower("com.microsoft.MatMulIntegerToFloat", 1, 1)
@@ -79,7 +86,7 @@ def matmul_integer_to_float(
     bias: Tensor | None,
 ) -> Tensor:
     """The scales broadcast against the product, as in the Mul that this operator replaces."""
-    total = centered(a, a_zero) @ centered(b, b_zero)
+    total = integer_product(a, a_zero, b, b_zero)
     return plus_bias(total.astype(a_scale.dtype) * (a_scale * b_scale), bias)
 
 
@@ -108,14 +115,16 @@ def quantized_gemm(
     transB: int = 0,
 ) -> Tensor:
     op.require(a.ndim == b.ndim == 2, f"{a} and {b} must be matrices")
-    op.require((y_scale is None) == (y_zero is None), "y_scale and y_zero_point go together")
+    op.require(y_zero is None or y_scale is not None, "y_zero_point needs y_scale")
     a, b = (a.transpose(1, 0) if transA else a), (b.transpose(1, 0) if transB else b)
-    total = centered(a, a_zero.reshape(())) @ centered(b, b_zero)
+    total = integer_product(a, a_zero.reshape(()), b, b_zero)
     if c is not None:
         total += op.broadcastable(c, total.shape)
     scale = a_scale.reshape(()) * b_scale * alpha
     if y_scale is None or y_zero is None:
-        return total.astype(np.float32) * scale
+        return total.astype(np.float32) * (
+            scale if y_scale is None else scale / y_scale.reshape(())
+        )
     return requantized(total, scale, y_scale, y_zero)
 
 

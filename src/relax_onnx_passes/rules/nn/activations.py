@@ -1,10 +1,10 @@
 """Activation functions. None needs more than one exponential, and none overflows on the way."""
 
-import math
 from typing import Literal
 
 import numpy as np
 
+from relax_onnx_passes.operators import activations
 from relax_onnx_passes.rules.math.transcendentals import expm1, log1p
 from relax_onnx_passes.rules.sets import lower
 from relax_onnx_passes.tensor import op
@@ -15,7 +15,7 @@ _MISH_IS_IDENTITY = 20  # from here on, even in float64
 
 @lower("Sigmoid", 6, 13)
 def sigmoid(x: Tensor) -> Tensor:
-    return 1 / (1 + op.exp(-x))
+    return activations.sigmoid(x)
 
 
 @lower("HardSigmoid", 6, 22)
@@ -30,7 +30,7 @@ def hard_swish(x: Tensor) -> Tensor:
 
 @lower("Swish", 24, 24)
 def swish(x: Tensor, *, alpha: float) -> Tensor:
-    return x * sigmoid(x if alpha == 1 else alpha * x)
+    return activations.silu(x) if alpha == 1 else x * sigmoid(alpha * x)
 
 
 @lower("SwiGLU", 28, 28)
@@ -40,10 +40,7 @@ def swiglu(a: Tensor, b: Tensor, *, alpha: float) -> Tensor:
 
 @lower("Gelu", 20, 20)
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"]) -> Tensor:
-    if approximate == "none":
-        return 0.5 * x * (1 + op.erf(x * math.sqrt(0.5)))
-    # (1 + tanh(z)) / 2 is sigmoid(2 z), which does not cancel for a negative z.
-    return x * sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+    return activations.gelu(x) if approximate == "none" else activations.gelu_tanh(x)
 
 
 @lower("GeGLU", 29, 29)

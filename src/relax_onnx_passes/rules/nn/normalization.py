@@ -1,7 +1,4 @@
-"""Operators that scale a tensor by its statistics.
-
-A variance is the mean of squared deviations: the difference of two means would cancel.
-"""
+"""Operators that scale a tensor by its statistics."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -10,6 +7,8 @@ import numpy as np
 
 from relax_onnx_passes.dialect import dtypes
 from relax_onnx_passes.emit import dims
+from relax_onnx_passes.operators import normalization
+from relax_onnx_passes.operators.normalization import moments
 from relax_onnx_passes.rules.math.powers import power
 from relax_onnx_passes.rules.sets import lower
 from relax_onnx_passes.tensor import op
@@ -17,16 +16,9 @@ from relax_onnx_passes.tensor.core import Tensor
 from relax_onnx_passes.tir import scalar as sc
 
 
-def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean, the deviations from it, and the variance."""
-    mean = op.reduce_mean(x, axes, keepdims=True)
-    deviation = x - mean
-    return mean, deviation, op.reduce_mean(deviation * deviation, axes, keepdims=True)
-
-
-def _standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
-    _, deviation, variance = _moments(x, axes)
-    return deviation * (1 / op.sqrt(variance + epsilon))
+def _standardized(x: Tensor, axis: int, epsilon: float) -> Tensor:
+    """`x` with mean 0 and variance 1 over the axes from `axis` on."""
+    return normalization.layer_norm(x, None, None, axis=axis, epsilon=epsilon)
 
 
 def _stashed(x: Tensor, stash_type: int) -> Tensor:
@@ -91,7 +83,7 @@ def _batch_norm(
         factor = scale / op.sqrt(variance + epsilon)
         return (x * factor.astype(x.dtype) + (bias - mean * factor).astype(x.dtype),)
 
-    batch_mean, deviation, batch_variance = _moments(x.astype(common), [0, *pixel_axes])
+    batch_mean, deviation, batch_variance = moments(x.astype(common), [0, *pixel_axes])
     y = deviation * (scale / op.sqrt(batch_variance + epsilon)) + bias
     statistics = (
         mean * momentum + batch_mean * (1 - momentum),
@@ -105,7 +97,7 @@ def _batch_norm(
 
 @lower("InstanceNormalization", 6, 22)
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
-    y = _standardized(x, range(2, x.ndim), epsilon)
+    y = _standardized(x, 2, epsilon)
     return y * _by_channel(scale, x, "scale") + _by_channel(bias, x, "B")
 
 
@@ -114,7 +106,7 @@ def group_norm(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float, stash_type: int
 ) -> Tensor:
     groups = _grouped(_stashed(x, stash_type), num_groups)
-    y = _standardized(groups, range(2, groups.ndim), epsilon).reshape(x.shape).astype(x.dtype)
+    y = _standardized(groups, 2, epsilon).reshape(x.shape).astype(x.dtype)
     return y * _by_channel(scale, x, "scale") + _by_channel(bias, x, "bias")
 
 
@@ -135,29 +127,46 @@ def _grouped(x: Tensor, groups: int) -> Tensor:
 
 @lower("LayerNormalization", 17, 17)
 def layer_norm(
-    x: Tensor, scale: Tensor, bias: Tensor | None, *, axis: int, epsilon: float, stash_type: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    axes = range(dims.axis(axis, x.ndim), x.ndim)
-    mean, deviation, variance = _moments(_stashed(x, stash_type), axes)
-    inverse_deviation = 1 / op.sqrt(variance + epsilon)
-    y = (deviation * inverse_deviation).astype(x.dtype) * op.broadcastable(scale, x.shape)
-    if bias is not None:
-        y = y + op.broadcastable(bias, x.shape)
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    *,
+    axis: int,
+    epsilon: float,
+    stash_type: int,
+    outputs: int,
+) -> tuple[Tensor, ...]:
+    axis, stashed = dims.axis(axis, x.ndim), _stashed(x, stash_type)
+    scale = op.broadcastable(scale, x.shape)
+    bias = None if bias is None else op.broadcastable(bias, x.shape)
+    if stashed is x and all(_spans(p, x, axis) for p in (scale, bias) if p is not None):
+        y = normalization.layer_norm(x, scale, bias, axis=axis, epsilon=epsilon)
+    else:
+        y = _standardized(stashed, axis, epsilon).astype(x.dtype) * scale
+        y = y if bias is None else y + bias
+    if outputs == 1:
+        return (y,)
+    mean, _, variance = moments(stashed, range(axis, x.ndim))
     stash = dtypes.from_code(stash_type)
-    return y, mean.astype(stash), inverse_deviation.astype(stash)
+    return y, mean.astype(stash), (1 / op.sqrt(variance + epsilon)).astype(stash)
 
 
 @lower("RMSNormalization", 23, 23)
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float, stash_type: int) -> Tensor:
-    x = _stashed(x, stash_type)
-    mean_square = op.reduce_mean(x * x, range(dims.axis(axis, x.ndim), x.ndim), keepdims=True)
-    normalized = x * (1 / op.sqrt(mean_square + epsilon))
-    return normalized.astype(scale.dtype) * op.broadcastable(scale, x.shape)
+    axis, x = dims.axis(axis, x.ndim), _stashed(x, stash_type)
+    scale = op.broadcastable(scale, x.shape)
+    if x.dtype == scale.dtype and _spans(scale, x, axis):
+        return normalization.rms_norm(x, scale, axis=axis, epsilon=epsilon)
+    return normalization.rms_norm(x, None, axis=axis, epsilon=epsilon).astype(scale.dtype) * scale
+
+
+def _spans(parameter: Tensor, x: Tensor, axis: int) -> bool:
+    return dims.identical(parameter.shape, x.shape[axis:])
 
 
 @lower("MeanVarianceNormalization", 9, 29)
 def mean_variance_norm(x: Tensor, *, axes: list[int], epsilon: float = 1e-9) -> Tensor:
-    _, deviation, variance = _moments(x, axes or range(x.ndim))
+    _, deviation, variance = moments(x, axes or range(x.ndim))
     return deviation / (op.sqrt(variance) + epsilon)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from relax_onnx_passes.dialect import dtypes
 from relax_onnx_passes.emit import dims
+from relax_onnx_passes.operators.normalization import half_softmax
 from relax_onnx_passes.rules.math.reductions import position_of
 from relax_onnx_passes.rules.math.transcendentals import log1p
 from relax_onnx_passes.rules.sets import lower
@@ -19,18 +20,8 @@ LossReduction = Literal["none", "sum", "mean"]
 
 @lower("Softmax", 13, 13, widen=False)
 def softmax(x: Tensor, *, axis: int) -> Tensor:
-    """In half precision, the powers and their sum are rounded, as in ONNX's function body."""
-    if x.dtype not in dtypes.HALVES:
-        return op.softmax(x, axis)
-
-    def rounded(y: Tensor) -> Tensor:
-        return y.astype(x.dtype).astype(np.float32)
-
-    wide = x.astype(np.float32)
-    powers = rounded(op.exp(wide - op.reduce_max(wide, axis, keepdims=True)))
-    total = op.reduce_sum(powers, axis, keepdims=True)
-    # The sum of a long axis may lie beyond float16's range.
-    return (powers / op.where(rounded(total) < np.inf, rounded(total), total)).astype(x.dtype)
+    axis = dims.axis(axis, x.ndim)
+    return half_softmax(x, axis=axis) if x.dtype in dtypes.HALVES else op.softmax(x, axis)
 
 
 @lower("LogSoftmax", 13, 13)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from relax_onnx_passes.emit import dims
+from relax_onnx_passes.operators.window import explicit_pads, extent, per_axis, split_padding
 from relax_onnx_passes.rules.nn.convolution import add_bias, checked_filters, conv
-from relax_onnx_passes.rules.nn.window import explicit_pads, extent, per_axis, split_padding
 from relax_onnx_passes.rules.sets import lower
 from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor

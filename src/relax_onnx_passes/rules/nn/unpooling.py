@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from relax_onnx_passes.emit import dims
-from relax_onnx_passes.rules.nn.window import Window, explicit_pads, per_axis
+from relax_onnx_passes.operators.window import Window, explicit_pads, per_axis
 from relax_onnx_passes.rules.sets import lower
 from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from relax_onnx_passes.rules.nn.window import per_axis
+from relax_onnx_passes.operators.window import per_axis
 from relax_onnx_passes.rules.sets import lower
 from relax_onnx_passes.rules.vision import interpolation
 from relax_onnx_passes.rules.vision.interpolation import Taps

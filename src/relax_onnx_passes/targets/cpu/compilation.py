@@ -8,7 +8,8 @@ import tvm
 from tvm import relax, s_tir, tirx
 
 from relax_onnx_passes.targets.cpu.alignment import AcceptUnalignedTensors
-from relax_onnx_passes.targets.cpu.kernel import SCHEDULED
+from relax_onnx_passes.targets.cpu.kernel import FUSED
+from relax_onnx_passes.tir.faults import SCHEDULED
 
 _TIR_PIPELINE = "relax_onnx_passes.cpu"
 
@@ -18,6 +19,14 @@ def _flatten_unscheduled(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm
     others = tirx.transform.Filter(lambda kernel: SCHEDULED not in kernel.attrs)(mod.clone())
     mod = mod.clone()
     mod.update(tirx.transform.FlattenBuffer()(others))
+    return mod
+
+
+def _trust_callers(mod: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+    """Only the VM calls a fused kernel. Checking its arguments again would be half of its code."""
+    fused = tirx.transform.Filter(lambda kernel: FUSED in kernel.attrs)(mod.clone())
+    mod = mod.clone()
+    mod.update(tirx.transform.SkipAssert()(fused))
     return mod
 
 
@@ -36,6 +45,7 @@ def _tir_pipeline() -> tuple[tvm.transform.Pass, object, object]:
         tirx.transform.SplitHostDevice(),
         tirx.transform.MakePackedAPI(),
         AcceptUnalignedTensors,
+        tvm.transform.module_pass(_trust_callers, opt_level=0),
     ]
     return tvm.transform.Sequential(passes), finalize_host, finalize_device
 

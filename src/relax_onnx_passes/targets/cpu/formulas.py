@@ -7,6 +7,7 @@ import tvm
 from tvm import tirx
 
 from relax_onnx_passes.targets.cpu import vector_math
+from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Scalar
 
@@ -26,17 +27,36 @@ def literal(value: np.ndarray) -> Scalar:
     return sc.opaque(expr) if value.dtype.kind == "f" or may_wrap else expr
 
 
+def _is_number(x: Scalar) -> Scalar:
+    """`tirx.isnan` has no vector form, and TVM would fold a plain `x == x`."""
+    return tirx.EQ(x, sc.opaque(x))
+
+
 def is_nan(x: Scalar) -> Scalar:
-    """By the bit pattern, since `tirx.isnan` has no vector form."""
+    """By the bit pattern, which stays right under any negation that TVM makes of it."""
     if not _is_float(x):
         return sc.as_expr(False)
     infinity = np.array(np.inf, sc.dtype_of(x))
     return _bits(tirx.abs(x)) > _bits(literal(infinity))
 
 
-def keeping_nan(choose: Callable[[Scalar, Scalar], Scalar]) -> Callable[[Scalar, Scalar], Scalar]:
-    """`Min` and `Max` keep a NaN in their second operand already."""
-    return lambda a, b: sc.select(is_nan(a), a, choose(a, b)) if _is_float(a) else choose(a, b)
+def _extreme(node: Callable[[Scalar, Scalar], Scalar]) -> Callable[[Scalar, Scalar], Scalar]:
+    """On a CPU, `Min` and `Max` keep a NaN in their second operand already."""
+    return lambda a, b: sc.select(_is_number(a), node(a, b), a) if _is_float(a) else node(a, b)
+
+
+def saturated(steps: Scalar, zero: Scalar, dtype: str) -> Scalar:
+    """The formula of the operator `saturate`, with the clamp first, since a NaN fails its tests."""
+    limits, offset = np.iinfo(dtype), sc.cast(zero, "int32")
+    low, high = (
+        sc.cast(sc.as_expr(n, "int32") - offset, "float32") for n in (limits.min, limits.max)
+    )
+    clamped = loops.let(tirx.Min(loops.let(tirx.Max(steps, sc.opaque(low))), sc.opaque(high)))
+    return sc.cast(vector_math.nearest_integer(clamped) + offset, dtype)
+
+
+def _of_floats(function: Callable[[Scalar], Scalar]) -> Callable[[Scalar], Scalar]:
+    return lambda x: function(x) if _is_float(x) else x
 
 
 def _binary(node: Callable[[Scalar, Scalar], Scalar]) -> Callable[[Scalar, Scalar], Scalar]:
@@ -99,7 +119,8 @@ def _zero(x: Scalar) -> Scalar:
 
 
 def _sign(x: Scalar) -> Scalar:
-    return sc.cast(x > _zero(x), sc.dtype_of(x)) - sc.cast(x < _zero(x), sc.dtype_of(x))
+    sign = sc.cast(x > _zero(x), sc.dtype_of(x)) - sc.cast(x < _zero(x), sc.dtype_of(x))
+    return sc.select(_is_number(x), sign, x) if _is_float(x) else sign
 
 
 FORMULAS: dict[str, Callable[..., Scalar]] = {
@@ -111,8 +132,8 @@ FORMULAS: dict[str, Callable[..., Scalar]] = {
         "negative": _negative,
         "abs": _absolute,
         "divide": _binary(tirx.Div),
-        "maximum": _binary(tirx.Max),
-        "minimum": _binary(tirx.Min),
+        "maximum": _extreme(tirx.Max),
+        "minimum": _extreme(tirx.Min),
         "equal": _binary(tirx.EQ),
         "less": _ordering(tirx.LT),
         "less_equal": _ordering(tirx.LE),
@@ -121,14 +142,32 @@ FORMULAS: dict[str, Callable[..., Scalar]] = {
         "logical_not": lambda x: tirx.Not(sc.cast(x, "bool")),
         "where": tirx.Select,
         "isnan": is_nan,
-        "nn.relu": lambda x: tirx.Max(x, _zero(x)),
+        "nn.relu": lambda x: tirx.Max(_zero(x), x),
         "sign": _sign,
+        "floor": _of_floats(tirx.floor),
+        "ceil": _of_floats(tirx.ceil),
+        "trunc": _of_floats(tirx.trunc),
+        "round": _of_floats(tirx.nearbyint),
+        "bitwise_and": tirx.bitwise_and,
+        "bitwise_or": tirx.bitwise_or,
+        "bitwise_xor": tirx.bitwise_xor,
+        "bitwise_not": tirx.bitwise_not,
+        "left_shift": tirx.shift_left,
+        "right_shift": tirx.shift_right,
         "sqrt": tirx.sqrt,
         "exp": _float32_or(vector_math.exp, tirx.exp),
         "log": _float32_or(vector_math.log, tirx.log),
         "erf": _float32_or(vector_math.erf, tirx.erf),
         "tanh": _float32_or(vector_math.tanh, tirx.tanh),
     }.items()
+}
+COMBINERS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
+    "sum": tirx.Add,
+    "product": tirx.Mul,
+    "max": FORMULAS["relax.maximum"],
+    "min": FORMULAS["relax.minimum"],
+    "all": tirx.And,
+    "any": tirx.Or,
 }
 
 

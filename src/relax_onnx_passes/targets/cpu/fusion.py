@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import tvm
 import tvm_ffi
@@ -10,18 +11,19 @@ from tvm import relax
 
 from relax_onnx_passes.dialect.ops import node_name, operator_name
 from relax_onnx_passes.emit.builder import Builder, Origin, current
-from relax_onnx_passes.targets.cpu.graph import Alias, Node, Order, Source, followed_axes
-from relax_onnx_passes.targets.cpu.kernel import Kernel, Storage
+from relax_onnx_passes.rewrite.sweep import is_offloaded
+from relax_onnx_passes.targets.cpu.graph import Alias, Map, Node, Order, Source, followed_axes
+from relax_onnx_passes.targets.cpu.kernel import Kernel, Memory, Storage
 from relax_onnx_passes.targets.cpu.machine import Machine
 from relax_onnx_passes.targets.cpu.planning import Plan, plan
-from relax_onnx_passes.targets.cpu.pointwise import copy
 from relax_onnx_passes.targets.cpu.translation import Translation
+from relax_onnx_passes.targets.cpu.transposition import Copy, is_worth_transposing
 
 
 def fuse(mod: tvm.IRModule, machine: Machine) -> tvm.IRModule:
     module = relax.BlockBuilder(mod)
     for name, function in mod.functions_items():
-        if isinstance(function, relax.Function):
+        if isinstance(function, relax.Function) and not is_offloaded(function):
             with Builder(module, function.params).active() as builder:
                 result = _Fusion(mod, machine).rewrite(function.body)
                 fused = builder.function(function.params, result, function.is_pure, function.attrs)
@@ -29,23 +31,28 @@ def fuse(mod: tvm.IRModule, machine: Machine) -> tvm.IRModule:
     return module.finalize()
 
 
-class _Fusion:
+@dataclass(frozen=True)
+class _Export:
+    node: Node
+    var: relax.Var
+
+
+class _Fusion(Memory):
     """Rewrites one sequence of bindings into the current builder."""
 
     def __init__(self, mod: tvm.IRModule, machine: Machine) -> None:
+        super().__init__()
         self._mod, self._machine = mod, machine
         self._translation = Translation(mod, machine)
         self._plan = Plan()
-        self._storage: dict[Node, Storage] = {}
-        self._orders: dict[Node, Order] = {}
-        self._row_major: dict[Node, relax.Expr] = {}
+        self._copies: dict[tuple[Node, Order], Node] = {}
 
     def rewrite(self, body: relax.SeqExpr) -> relax.Expr:
         builder, nodes = current(), self._translation.nodes
-        steps: list[Node | tuple[relax.Binding, bool]] = []
+        steps: list[Node | _Export | tuple[relax.Binding, bool]] = []
         seen: set[Node] = set()
         needed = set(relax.analysis.free_vars(body.body))
-        translated: dict[Node, relax.Var] = {}
+        translated: list[tuple[Node, relax.Var]] = []
         for block in body.blocks:
             for binding in block.bindings:
                 builder.origin = Origin(operator_name(binding.value), node_name(binding.var))
@@ -55,18 +62,19 @@ class _Fusion:
                     needed.update(relax.analysis.free_vars(binding.value))
                     steps.append((binding, isinstance(block, relax.DataflowBlock)))
                 else:
-                    translated[node] = binding.var
-                    steps += _new_nodes(node, seen)
+                    translated.append((node, binding.var))
+                    steps += [*_new_nodes(node, seen), _Export(node, binding.var)]
 
-        exported = {node: var for node, var in translated.items() if var in needed}
+        exported = [node for node, var in translated if var in needed]
         self._plan = plan([step for step in steps if isinstance(step, Node)], exported)
         nodes.clear()
         for step in steps:
             if isinstance(step, Node):
                 builder.origin = step.origin
                 self._visit(step)
-                if step in exported:
-                    self._export(step, exported[step])
+            elif isinstance(step, _Export):
+                if step.var in needed:
+                    self._export(step.node, step.var)
             else:
                 self._keep(*step)
         return body.body
@@ -83,41 +91,53 @@ class _Fusion:
 
     def _visit(self, node: Node) -> None:
         if isinstance(node, Source | Alias):
-            self._orders[node] = node.row_major
+            self.orders[node] = node.row_major
             if node in self._plan.stored:
                 expr = node.expr if isinstance(node, Source) else self._in_row_major(node.source)
-                self._storage[node] = Storage(expr, node.row_major)
+                self.storage[node] = Storage(expr, node.row_major)
             return
         is_stored = node in self._plan.stored
         anchor = self._plan.anchors.get(node, node)
         wanted = self._plan.wanted_orders.get(node) if is_stored else None
-        self._orders[node] = anchor.order(self._orders.__getitem__, wanted)
+        order = anchor.order(self.orders.__getitem__, wanted)
+        if wanted and isinstance(anchor, Map):
+            # Writing across the inputs' rows is slower than transposing afterwards.
+            natural = anchor.order(self.orders.__getitem__, None)
+            if natural[-1] != order[-1] and is_worth_transposing(node, natural[-1], order[-1]):
+                order = natural
+        self.orders[node] = order
         if is_stored:
-            self._storage[node] = self._emit(node, anchor, self._orders[node])
+            self.storage[node] = self._emit(node, anchor, self.orders[node])
 
     def _emit(self, root: Node, anchor: Node, order: Order) -> Storage:
         builder = current()
         builder.origin = anchor.origin
-        kernel = Kernel(self._machine, self._storage, self._orders.__getitem__, order)
+        kernel = Kernel(self._machine, self, order)
         function, operands, ty = kernel.build(root, anchor)
         callee = builder.module.add_func(function, type(anchor).__name__.lower())
         return Storage(builder.emit(relax.op.call_tir(callee, operands, ty)), order)
 
+    def copy(self, node: Node, order: Order) -> Node:
+        if (node, order) not in self._copies:
+            origin = current().origin
+            self._copies[node, order] = copied = Copy(node)
+            self.orders[copied], self.storage[copied] = order, self._emit(copied, copied, order)
+            current().origin = origin
+        return self._copies[node, order]
+
     def _in_row_major(self, node: Node) -> relax.Expr:
         """A tensor, of any shape, whose memory holds `node`'s elements in row-major order."""
-        if node not in self._row_major:
-            storage = self._storage_behind(node)
-            if storage is None or storage.order != node.row_major:
-                copied = copy(node)
-                storage = self._emit(copied, copied, node.row_major)
-            self._row_major[node] = storage.expr
-        return self._row_major[node]
+        storage = self._storage_behind(node)
+        if storage is None or storage.order != node.row_major:
+            storage = self.storage[self.copy(node, node.row_major)]
+        return storage.expr
 
     def _storage_behind(self, node: Node) -> Storage | None:
         """The node's own storage, or that of the node that it merely transposes."""
         if not (node.is_view and len(node.accesses) == 1 and node.accesses[0].permutes):
-            return self._storage.get(node)
-        access = node.accesses[0]
+            return self.storage.get(node)
+        if (access := node.accesses[0]).node.dtype != node.dtype:
+            return None
         behind = self._storage_behind(access.node)
         return behind and Storage(behind.expr, tuple(followed_axes(access, behind.order)))
 

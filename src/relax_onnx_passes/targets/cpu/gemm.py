@@ -1,263 +1,242 @@
-"""Matrix products.
+"""Matrix products: how their tiles are shared among tasks, and kept in the caches.
 
-The right operand is packed into panels `[panel, depth, width]`, at compile time if it is constant,
-so that the inner loop reads it in a straight line. That loop keeps a tile of `height` rows by one
-panel in registers: for each step in depth it loads the panel's vectors once, and multiplies them
-by one broadcast element of each row. The left operand is read in place, through any view. A
-partial tile repeats its last row rather than testing for it.
-
-Small weights stay in cache, so a task takes a tile of rows through all panels and writes whole
-rows. Large ones come from memory, so a task takes one panel through a block of rows, and
-meanwhile prefetches the next.
+The weights are cut into blocks of panels that fit the second cache. A tile of rows goes through a
+whole block, and meanwhile prefetches its share of the next one. Its sums then meet the epilogue.
+The left operand is read in place, through any view that keeps its depth contiguous.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
-from tvm import tirx
 
-from relax_onnx_passes.dialect import dtypes
 from relax_onnx_passes.emit import dims
-from relax_onnx_passes.targets.cpu.graph import Access, Map, Node, Order, Source, Store
-from relax_onnx_passes.targets.cpu.kernel import Kernel, prefetch, split_index
-from relax_onnx_passes.targets.cpu.machine import Machine
+from relax_onnx_passes.targets.cpu import encodings, tiles, vectors
+from relax_onnx_passes.targets.cpu.graph import Access, Node, Order, Store
+from relax_onnx_passes.targets.cpu.kernel import Kernel, split_index
 from relax_onnx_passes.targets.cpu.pointwise import broadcast_index
-from relax_onnx_passes.targets.cpu.statements import let_index, stack_buffer
+from relax_onnx_passes.targets.cpu.statements import quotient
+from relax_onnx_passes.targets.cpu.tiles import Left
+from relax_onnx_passes.targets.cpu.vectors import Pointer
+from relax_onnx_passes.targets.cpu.weights import Encoded, Packed, Weights
 from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
-from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
+from relax_onnx_passes.tir.scalar import Dim, Shape
 
-_CACHED_WEIGHT_BYTES = 256 << 10
-_BLOCK_ROWS = 192
-_SHORT_TILE = 2  # rows of the tile for a small remainder, and for a product with a vector
-_MAX_TILE_ROWS = 12  # each row's address takes a general register
-_UNROLL = 4
-_CACHE_LINE = 16  # elements
-
-Left = Callable[[Shape], Scalar]  # one row of the left operand, by index in depth
-
-
-@dataclass(frozen=True)
-class Tile:
-    height: int
-    vectors: int
-    lanes: int
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.lanes
-
-    @staticmethod
-    def choose(machine: Machine, dtype: str, columns: Dim) -> Tile:
-        """Three quarters of the registers accumulate, in the shape that pads `columns` least."""
-        accumulators, lanes = machine.registers * 3 // 4, machine.lanes(dtype)
-        counts = (2, 3, 1) if machine.registers < 32 else (4, 3, 2, 1)
-        tiles = [Tile(min(accumulators // n, _MAX_TILE_ROWS), n, lanes) for n in counts]
-        if not dims.is_static(columns):
-            return tiles[0]
-        # A single vector needs a load for each multiplication; 3% spares needless odd shapes.
-        penalty = {counts[0]: 1.0, 1: 1.3}
-        return min(
-            tiles,
-            key=lambda t: sc.ceildiv(columns, t.width) * t.width * penalty.get(t.vectors, 1.03),
-        )
-
-
-class Panels(Map):
-    """A right operand packed at run time."""
-
-    def order(self, order_of: Callable[[Node], Order], wanted: Order | None) -> Order:
-        return self.row_major
-
-
-def pack(matrices: Node, tile: Tile) -> Node:
-    """`[..., depth, columns]` as `[..., panel, depth, width]`."""
-    *batch, depth, columns = matrices.shape
-    count = dims.simplify(sc.ceildiv(columns, tile.width))
-    if matrices.value is not None:
-        return pack_constant(matrices.value, tile)
-    is_whole = dims.provable(sc.equal(columns % tile.width, 0))
-
-    def column(panel: Dim, j: Dim) -> Dim:
-        position = panel * tile.width + j
-        return position if is_whole else sc.minimum(position, columns - 1)
-
-    return Panels(
-        (*batch, count, depth, tile.width),
-        matrices.dtype,
-        lambda read, i: read(matrices, (*i[:-3], i[-2], column(i[-3], i[-1]))),
-    )
-
-
-def pack_constant(matrices: np.ndarray, tile: Tile) -> Source:
-    *batch, depth, columns = matrices.shape
-    shape = (*batch, sc.ceildiv(columns, tile.width), depth, tile.width)
-    packed = dtypes.to_constant(np.broadcast_to(matrices.dtype.type(0), shape))
-    panels = dtypes.from_constant(packed)  # filled in place: weights are too large to copy twice
-    for panel, start in enumerate(range(0, columns, tile.width)):
-        part = matrices[..., start : start + tile.width]
-        panels[..., panel, :, : part.shape[-1]] = part
-    return Source(packed)
-
-
-def _quotient(a: Dim, b: Dim) -> Dim:
-    return let_index(tirx.truncdiv(sc.as_expr(a), sc.as_expr(b)))
+_BLOCK_BYTES = 128 << 10
+_BLOCK_COLUMNS = 256
+_BLOCK_TILES = 48
+_MIN_STAGED_BLOCKS = 8  # so that several threads find work in few rows
+_CACHE_LINE = 64
 
 
 class Gemm(Node):
-    """For each index in `batch`, a `rows` by `depth` matrix times the packed `right` one."""
+    """For each index in `batch`, a matrix of `rows` times `weights`."""
 
-    batch: Shape
-    rows: Shape
-    depth: Shape
-    columns: Dim
-    tile: Tile
-    right: Node
+    def __init__(self, shape: Shape, left: Node, weights: Weights, batch: Shape, rows: Shape):
+        accesses = [Access(left), Access(weights.node)]
+        super().__init__(shape, weights.tile.arithmetic.total, accesses)
+        self.weights, self.batch, self.rows = weights, batch, rows
 
-    def left(self, kernel: Kernel, batch: Shape, row: Shape, k: Shape) -> Scalar:
+    def locate(self, kernel: Kernel) -> tuple[Callable[[Shape, Shape], Pointer], list[Dim], Dim]:
+        """Where a row starts, by its batch and its index; the offsets of its runs; their length."""
         raise NotImplementedError
 
     def place(self, batch: Shape, row: Shape, column: Dim) -> Shape:
         """The index of the result's element."""
         raise NotImplementedError
 
-    @property
-    def panels(self) -> Dim:
-        return self.right.shape[-3]
-
     def write(self, kernel: Kernel, store: Store) -> None:
-        rows, height = dims.product(self.rows), self.tile.height
-        tiles = dims.simplify(sc.ceildiv(rows, height))
-        weights = dims.product(self.right.shape[-3:])
-        work = dims.product([*self.batch, rows, weights])
+        weights, tile = self.weights, self.weights.tile
+        start_of, taps, length = self.locate(kernel)
+        steps, rows = length // tile.arithmetic.group, dims.product(self.rows)
+        tile_count = dims.simplify(sc.ceildiv(rows, tile.height))
+        span = self._panels_in_block()
+        blocks = dims.simplify(sc.ceildiv(weights.panels, span))
+        work = dims.product([*self.batch, rows, weights.steps, weights.columns])
+        # Few rows decode the weights as they go.
+        can_decode = isinstance(weights, Encoded) and not taps[1:] and steps == weights.steps
+        is_few = dims.simplify(rows <= tile.height) if can_decode else False
 
-        def run(batch: Shape, tile: Dim, panel: Dim, pacing: tuple[Dim, Dim] | None) -> None:
-            def left(row: Dim) -> Left:
-                index = split_index(row, self.rows)
-                return lambda k: self.left(kernel, batch, index, k)
+        def panels_of(block: Dim) -> Dim:
+            is_even = dims.same(weights.panels % span, 0)
+            return span if is_even else loops.let(sc.minimum(weights.panels - block * span, span))
 
-            def finish(row: Dim) -> Callable[[Dim, Scalar], None]:
-                index = split_index(row, self.rows)
-                return lambda column, value: store(self.place(batch, index, column), value)
+        def run(
+            batch: Shape, block: Dim, number: Dim, data: Pointer, turn: Dim, turns: Dim
+        ) -> None:
+            count = loops.let(sc.minimum(rows - number * tile.height, tile.height))
+            table = _RowTable(self.rows, number * tile.height, count, tile.height)
+            base = table.fill(lambda row: start_of(batch, row))
+            sums = vectors.on_stack(tile.height * span * tile.width, self.dtype)
+            panels, stride = panels_of(block), span * tile.width
 
-            self.multiply(kernel, batch, panel, tile * height, rows, left, finish, pacing)
+            def decoding() -> None:
+                assert isinstance(weights, Encoded)
+                encodings.multiply_encoded(
+                    *(base, table.offsets, count, weights.panel(kernel, batch, block * span)),
+                    *(panels, weights.chunks, weights.groups, sums, stride),
+                    tile=tile,
+                    form=weights.form,
+                )
 
-        if dims.is_static(weights) and weights * 4 <= _CACHED_WEIGHT_BYTES:
-            with kernel.tasks([*self.batch, tiles], work) as (*batch, tile):
-                with loops.loop(self.panels) as panel:
-                    run(tuple(batch), tile, panel, None)
+            def decoded() -> None:
+                left = Left(base, table.offsets, count, steps, _table(taps), len(taps))
+                ahead = None
+                if isinstance(weights, Packed) and not dims.is_one(blocks):
+                    upcoming = weights.panel(kernel, batch, (block + 1) * span)
+                    ahead = _share(
+                        upcoming, weights, span, len(taps) * (steps // tile.unroll), turn, turns
+                    )
+                tiles.multiply(tile, left, weights.right(data, panels), sums, stride, ahead)
+
+            _either(is_few, decoding, decoded)
+            self._finish(kernel, store, batch, table, block * stride, sums, stride)
+
+        bands = _bands(tile_count, _BLOCK_TILES // (2 if weights.is_staged else 1))
+        if weights.is_staged:
+            with kernel.tasks([*self.batch, bands, blocks], work) as task:
+                batch, (band, block) = task[:-2], task[-2:]
+                first, end = (quotient(b * tile_count, bands) for b in (band, band + 1))
+                data = vectors.on_heap(span * weights.steps * tile.width, self.dtype)
+                _either(
+                    is_few,
+                    lambda: None,
+                    lambda: weights.stage(kernel, batch, block * span, panels_of(block), data),
+                )
+                with loops.loop(end - first) as turn:
+                    run(batch, block, first + turn, data, turn, end - first)
             return
-        blocks = dims.simplify(sc.ceildiv(rows, _BLOCK_ROWS))
-        with kernel.tasks([*self.batch, blocks, self.panels], work) as (*batch, block, panel):
-            first, end = (_quotient(b * tiles, blocks) for b in (block, block + 1))
-            pace = _quotient(_UNROLL * self.tile.width - 1 + end - first, end - first)
-            pace = loops.let(sc.minimum(pace, _CACHE_LINE))
-            with loops.loop(end - first) as step:
-                run(tuple(batch), first + step, panel, (step, pace))
+        assert isinstance(weights, Packed)
+        bands = 1 if dims.is_one(blocks) else bands
+        turns = dims.simplify(sc.ceildiv(tile_count, sc.maximum(bands, 1)))
+        with kernel.tasks([*self.batch, bands, blocks, turns], work) as task:
+            batch, (band, block, turn) = task[:-3], task[-3:]
+            number = loops.let(band * turns + turn)
+            with loops.when(number < tile_count):
+                run(batch, block, number, weights.panel(kernel, batch, block * span), turn, turns)
 
-    def multiply(
+    def _panels_in_block(self) -> int:
+        weights, width = self.weights, self.weights.tile.width
+        if not dims.is_static(weights.steps):
+            return 1
+        size = max(weights.steps, 1) * width * np.dtype(self.dtype).itemsize
+        most = max(1, min(_BLOCK_BYTES // size, _BLOCK_COLUMNS // width))
+        if not dims.is_static(weights.panels):
+            return min(most, 4)
+        if weights.is_staged:
+            most = max(1, min(most, weights.panels // _MIN_STAGED_BLOCKS))
+        # Blocks of one size, and an even number of them, keep the threads level.
+        even = (n for n in range(most, most // 2, -1) if weights.panels % (2 * n) == 0)
+        balanced = sc.ceildiv(weights.panels, sc.ceildiv(weights.panels, most))
+        return int(weights.panels if weights.panels <= most else next(even, balanced))
+
+    def _finish(
         self,
         kernel: Kernel,
+        store: Store,
         batch: Shape,
-        panel: Dim,
-        first_row: Dim,
-        rows: Dim,
-        left: Callable[[Dim], Left],
-        finish: Callable[[Dim], Callable[[Dim, Scalar], None]],
-        pacing: tuple[Dim, Dim] | None = None,
+        table: _RowTable,
+        first: Dim,
+        sums: Pointer,
+        stride: int,
     ) -> None:
-        """One tile from `first_row` of `rows`. `finish(row)(column, value)` gets each sum."""
-        tile = self.tile
-        sums = stack_buffer(tile.height * tile.width, self.dtype)
-        count = loops.let(sc.minimum(rows - first_row, tile.height))
-        packed = (*broadcast_index(self.right.shape[:-3], batch), panel, 0, 0)
-        start = loops.let(sc.flatten_index(packed, self.right.shape))
-        remainder = dims.simplify(rows % tile.height)
-        is_whole = dims.is_static(remainder) and remainder == 0
-
-        def accumulate(height: int) -> None:
-            positions = [first_row + r for r in range(height)]
-            lefts = [left(p if is_whole else loops.let(sc.minimum(p, rows - 1))) for p in positions]
-            self._accumulate(kernel, start, lefts, sums, pacing)
-
-        if dims.is_static(rows) and rows <= tile.height:
-            accumulate(rows)
-        elif dims.is_static(remainder) and not 0 < remainder <= _SHORT_TILE:
-            accumulate(tile.height)
-        else:
-            with loops.when(count > _SHORT_TILE):
-                accumulate(tile.height)
-            with loops.otherwise():
-                accumulate(_SHORT_TILE)
-
-        first = panel * tile.width
-        fills = dims.provable(sc.equal(self.columns % tile.width, 0))
-        width = tile.width if fills else loops.let(sc.minimum(self.columns - first, tile.width))
-        in_vectors = dims.provable(sc.equal(self.columns % kernel.machine.lanes(), 0))
-        with loops.loop(count) as r:
-            emit = finish(loops.let(first_row + r))
+        columns = self.weights.columns
+        width = stride if dims.same(columns % stride, 0) else sc.minimum(columns - first, stride)
+        width = loops.let(dims.simplify(width))
+        is_whole = dims.same(columns % kernel.machine.lanes(), 0)
+        with loops.loop(table.count) as r:
+            row = table.index(r)
             kernel.along(
                 width,
-                lambda j: emit(first + j, sums[r * tile.width + j]),
-                in_vectors and tile.width % kernel.machine.lanes() == 0,
+                lambda j: store(self.place(batch, row, first + j), sums[r * stride + j]),
+                is_whole and stride % kernel.machine.lanes() == 0,
             )
 
-    def _accumulate(
-        self,
-        kernel: Kernel,
-        start: Dim,
-        lefts: list[Left],
-        sums: loops.Buffer,
-        pacing: tuple[Dim, Dim] | None,
-    ) -> None:
-        tile, lanes, right = self.tile, self.tile.lanes, kernel.memory(self.right)
-        registers = kernel.accumulators(len(lefts) * tile.vectors, lanes, self.dtype)
-        *taps, length = self.depth
-        unroll = 1
-        if dims.is_static(length):
-            unroll = length if length < _UNROLL else math.gcd(length, _UNROLL)
-        steps = (*taps, length // unroll)
 
-        def add_products(step: Shape, lane: Dim) -> None:
-            for k in range(unroll):
-                index = (*step[:-1], step[-1] * unroll + k)
-                at = start + sc.flatten_index(index, self.depth) * tile.width + lane
-                vectors = [loops.let(right[at + v * lanes]) for v in range(tile.vectors)]
-                for row, left in enumerate(lefts):
-                    factor = loops.let(left(index))
-                    for vector, total in zip(vectors, registers[row * tile.vectors :]):
-                        total[lane] = factor * vector + total[lane]
+class _RowTable:
+    """The indices and the offsets of successive rows. Only the first takes divisions."""
 
-        with loops.grid(steps) as step:
-            if pacing and unroll == _UNROLL:
-                tiles_done, pace = pacing
-                steps_done = sc.flatten_index((tiles_done, *step), (1, *steps))
-                prefetch(right[start + dims.product(self.depth) * tile.width + steps_done * pace])
-            kernel.lanes(lanes, lambda lane: add_products(step, lane))
-        kernel.spill(registers, sums)
+    def __init__(self, extents: Shape, first: Dim, count: Dim, room: int) -> None:
+        self.count, self.offsets = count, vectors.on_stack(room, "int64")
+        self._extents, self._first = extents, first
+        wide = [axis for axis, extent in enumerate(extents) if not dims.is_one(extent)]
+        self._columns = {axis: vectors.on_stack(room, "int64") for axis in wide if wide[1:]}
+
+    def fill(self, start_of: Callable[[Shape], Pointer]) -> Pointer:
+        """Gives what the offsets count from."""
+        start = split_index(self._first, self._extents)
+        cursor = {axis: vectors.on_stack(1, "int64") for axis in self._columns}
+        for axis, cell in cursor.items():
+            cell[0] = start[axis]
+        with loops.loop(self.count) as r:
+            carry = 1
+            for axis, cell in reversed(cursor.items()):
+                self._columns[axis][r] = cell[0]
+                following = loops.let(cell[0] + carry)
+                wraps = sc.equal(following, self._extents[axis])
+                cell[0], carry = sc.select(wraps, 0, following), sc.cast(wraps, "int64")
+            row = start_of(self.index(r))
+            self.offsets[r] = row.offset
+        return Pointer(row.buffer)
+
+    def index(self, r: Dim) -> Shape:
+        if not self._columns:
+            return split_index(self._first + r, self._extents)
+        axes = range(len(self._extents))
+        return tuple(loops.let(self._columns[k][r]) if k in self._columns else 0 for k in axes)
+
+
+def _table(values: list[Dim]) -> Pointer:
+    table = vectors.on_stack(len(values), "int64")
+    for position, value in enumerate(values):
+        table[position] = value
+    return table
+
+
+def _bands(tile_count: Dim, most: int) -> Dim:
+    """How many runs of at most so many tiles to make: one, or an even number."""
+    even = sc.ceildiv(tile_count, 2 * most) * 2
+    return dims.simplify(sc.select(tile_count <= most, 1, even))
+
+
+def _share(
+    block: Pointer, weights: Packed, panels: int, rounds: int, turn: Dim, turns: Dim
+) -> tuple[Pointer, Dim]:
+    """The part of a block that one of `turns` tiles prefetches, in `rounds` for each panel."""
+    pace = sc.ceildiv(weights.panel_bytes, max(rounds, 1))
+    pace = loops.let(sc.minimum(quotient(pace + turns - 1, turns), _CACHE_LINE))
+    return block + turn * pace * (rounds * panels) // np.dtype(block.dtype).itemsize, pace
+
+
+def _either(condition: sc.Scalar, yes: Callable[[], None], no: Callable[[], None]) -> None:
+    if not sc.is_symbolic(condition):
+        return yes() if condition else no()
+    with loops.when(condition):
+        yes()
+    with loops.otherwise():
+        no()
 
 
 class Matmul(Gemm):
     """NumPy's `matmul`. With a single matrix on the right, all leading axes count as rows."""
 
-    def __init__(self, a: Node, b: Node, shape: Shape, machine: Machine, batched: bool = False):
-        self.a, self.b = a, b
-        self.tile = Tile.choose(machine, a.dtype, shape[-1])
-        self.right = pack(b, self.tile)
-        split = len(shape) - 2 if batched or len(b.shape) > 2 else 0
-        self.batch, self.rows = shape[:split], shape[split:-1]
-        self.depth, self.columns = a.shape[-1:], shape[-1]
-        super().__init__(shape, a.dtype, [Access(a), Access(self.right)])
+    def __init__(self, a: Node, weights: Weights, shape: Shape, is_batched: bool) -> None:
+        self.a = a
+        split = len(shape) - 2 if is_batched else 0
+        super().__init__(shape, a, weights, shape[:split], shape[split:-1])
 
     def order(self, order_of: Callable[[Node], Order], wanted: Order | None) -> Order:
         return wanted if wanted and wanted[-1] == self.row_major[-1] else self.row_major
 
-    def left(self, kernel: Kernel, batch: Shape, row: Shape, k: Shape) -> Scalar:
-        return kernel.read(self.a, broadcast_index(self.a.shape, (*batch, *row, *k)))
+    def locate(self, kernel: Kernel) -> tuple[Callable[[Shape, Shape], Pointer], list[Dim], Dim]:
+        a = kernel.contiguous(self.a, [len(self.a.shape) - 1])
+
+        def start_of(batch: Shape, row: Shape) -> Pointer:
+            return kernel.pointer(a, broadcast_index(a.shape, (*batch, *row, 0)))
+
+        return start_of, [0], a.shape[-1]
 
     def place(self, batch: Shape, row: Shape, column: Dim) -> Shape:
         return (*batch, *row, column)

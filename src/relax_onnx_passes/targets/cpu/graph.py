@@ -44,6 +44,7 @@ class Access:
 
 class Node:
     is_view = False  # a view only computes an index, so every reader repeats it for free
+    is_widened = False  # whether `value` was stored in a narrower type
 
     def __init__(self, shape: Sequence[sc.Dim], dtype: str, accesses: Sequence[Access] = ()):
         self.shape: Shape = tuple(shape)

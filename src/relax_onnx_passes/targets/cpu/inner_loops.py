@@ -18,7 +18,7 @@ from relax_onnx_passes.dialect.ops import node_name, operator_name
 from relax_onnx_passes.emit import dims, kernel_calls
 from relax_onnx_passes.emit.builder import Builder, Origin
 from relax_onnx_passes.flow.control import TRIP_ATTRIBUTE
-from relax_onnx_passes.targets.cpu.statements import stack_buffer
+from relax_onnx_passes.targets.cpu.vectors import on_stack
 from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.faults import SCHEDULED
@@ -209,7 +209,7 @@ def _run(body: _Body, count: Dim) -> list[relax.Var]:
                 trip(i)
                 advance()
         else:
-            made = stack_buffer(1, "int64")
+            made = on_stack(1, "int64").buffer
             made[0] = 0
             with loops.repeat_while(made[0] < count):
                 trip(i := loops.let(made[0]))

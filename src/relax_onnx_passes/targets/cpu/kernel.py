@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import tvm
 from tvm import relax, tirx
 
 from relax_onnx_passes.emit import dims
@@ -15,15 +16,18 @@ from relax_onnx_passes.targets.cpu.machine import Machine
 from relax_onnx_passes.targets.cpu.statements import (
     add_vector_loop,
     let_index,
-    stack_buffer,
+    stride_along,
     with_short_chains,
 )
+from relax_onnx_passes.targets.cpu.vectors import Pointer
 from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
+from relax_onnx_passes.tir.faults import SCHEDULED
 from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
 
-SCHEDULED = "tirx.is_scheduled"
+FUSED = "onnx.fused"  # marks the kernels that are written here
 _MIN_PARALLEL_WORK = 8192  # element operations; below this, waking the threads costs more
+_LINE_CHUNK = 16  # short rows that one task takes
 _ROW_CHUNK = 2048  # a longer row is shared among tasks
 
 
@@ -35,18 +39,25 @@ class Storage:
     order: Order
 
 
+class Memory:
+    """What the kernels before this one have stored."""
+
+    def __init__(self) -> None:
+        self.storage: dict[Node, Storage] = {}
+        self.orders: dict[Node, Order] = {}
+
+    def copy(self, node: Node, order: Order) -> Node:
+        """A node that holds `node`'s elements, and that is stored in `order`."""
+        raise NotImplementedError
+
+
 class Kernel:
-    def __init__(
-        self,
-        machine: Machine,
-        storage: Mapping[Node, Storage],
-        order_of: Callable[[Node], Order],
-        order: Order,
-    ) -> None:
+    def __init__(self, machine: Machine, memory: Memory | None = None, order: Order = ()) -> None:
         self.machine = machine
-        self.order_of = order_of
         self.order = order  # of the output
-        self._storage = storage
+        self._memory = memory or Memory()
+        self._storage, self.order_of = self._memory.storage, self._memory.orders.__getitem__
+        self.output: Callable[[Shape], Pointer]
         self._inputs: dict[relax.Expr, _Parameter] = {}
         self._given: dict[Node, Scalar] = {}
         self._computed: dict[tuple[object, ...], Scalar] = {}
@@ -56,7 +67,7 @@ class Kernel:
         if node in self._given:
             return self._given[node]
         if node in self._storage:
-            return self.memory(node)[offset(node.shape, self._storage[node].order, index)]
+            return self._flat(node)[offset(node.shape, self._storage[node].order, index)]
         assert isinstance(node, Map)
         if node.is_view:
             return node.element(self.read, index)
@@ -65,12 +76,44 @@ class Kernel:
             self._computed[key] = loops.let(node.element(self.read, index))
         return self._computed[key]
 
-    def memory(self, node: Node) -> loops.Buffer:
-        """A stored node's elements, flat."""
+    def _flat(self, node: Node) -> loops.Buffer:
         expr = self._storage[node].expr
         if expr not in self._inputs:
             self._inputs[expr] = _Parameter(list(expr.ty.shape.values), node.dtype)
         return self._inputs[expr].flat
+
+    def pointer(self, node: Node, index: Shape) -> Pointer:
+        """Where an element is, of a node that is stored or a view of one."""
+        load = self.read(node, index)
+        buffers = (parameter.flat for parameter in self._inputs.values())
+        return Pointer(next(b for b in buffers if b.var.same_as(load.source)), load.indices[0])
+
+    def strides(self, node: Node) -> list[Dim]:
+        """The step in memory along each axis, or None if it has none."""
+        index = tuple(0 if dims.is_one(n) else tirx.Var("i", "int64") for n in node.shape)
+        with loops.collect() as statements:
+            load = Kernel(self.machine, self._memory).read(node, index)
+        if statements or not isinstance(load, tvm.ir.TensorLoad):
+            return [None] * len(index)
+        own = set(filter(sc.is_symbolic, index))
+        steps = [stride_along(load.indices[0], i) if sc.is_symbolic(i) else 0 for i in index]
+        return [
+            None if step is None or own.intersection(sc.free_symbols(step)) else dims.simplify(step)
+            for step in steps
+        ]
+
+    def contiguous(self, node: Node, axes: Sequence[int], dense: int | None = None) -> Node:
+        """`node`, or else a copy of it, in memory with a stride along each of `axes`.
+
+        Along the last `dense` of them, by default all, the elements follow one another.
+        """
+        strides, size = self.strides(node), 1
+        fits = all(strides[axis] is not None for axis in axes)
+        for axis in reversed(node.only_wide(axes[-(dense or len(axes)) :]) if fits else ()):
+            fits &= dims.same(strides[axis], size)
+            size = dims.product([size, node.shape[axis]])
+        outer = (axis for axis in range(len(node.shape)) if axis not in axes)
+        return node if fits else self._memory.copy(node, node.only_wide([*outer, *axes]))
 
     @contextlib.contextmanager
     def scope(self, given: Mapping[Node, Scalar] | None = None) -> Iterator[None]:
@@ -89,10 +132,11 @@ class Kernel:
         is_row_major = self.order == root.row_major
         shape = root.shape if is_row_major else tuple(root.shape[axis] for axis in self.order)
         output = _Parameter(shape, root.dtype)
+        self.output = lambda index: Pointer(output.flat, offset(root.shape, self.order, index))
 
         def store(index: Shape, value: Scalar) -> None:
             with self.scope({anchor: loops.let(value)}):
-                output.flat[offset(root.shape, self.order, index)] = self.read(root, index)
+                self.output(index)[0] = self.read(root, index)
 
         with loops.collect() as statements:
             if not any(dims.same(dim, 0) for dim in root.shape if dims.is_static(dim)):
@@ -101,7 +145,13 @@ class Kernel:
         body = loops.root_block([*(param.declaration for param in params), *statements])
         body = with_short_chains(body)
         function = tirx.PrimFunc([param.buffer.var for param in params], body).with_attr(
-            {"op_pattern": OPAQUE, "tirx.noalias": True, "s_tir": True, SCHEDULED: True}
+            {
+                "op_pattern": OPAQUE,
+                "tirx.noalias": True,
+                "s_tir": True,
+                SCHEDULED: True,
+                FUSED: True,
+            }
         )
         function, symbols = with_symbol_params(function, len(self._inputs))
         return function, [*self._inputs, *symbols], relax.TensorType(list(shape), root.dtype)
@@ -111,9 +161,21 @@ class Kernel:
         """One loop over all indices below `extents`, on all threads if `work` in total is much."""
         count = dims.product(extents)
         is_small = dims.is_one(count) or (dims.is_static(work) and work < _MIN_PARALLEL_WORK)
-        kind = tirx.ForKind.SERIAL if is_small else tirx.ForKind.PARALLEL
-        with loops.loop(count, kind) as task:
+        with loops.loop(count) if is_small else loops.loop(count, tirx.ForKind.PARALLEL) as task:
             yield split_index(task, tuple(extents))
+
+    @contextlib.contextmanager
+    def lines(self, extents: Sequence[Dim], work: Dim) -> Iterator[Shape]:
+        """`tasks` for a short body. It takes the divisions for an index once for several."""
+        *outer, last = extents
+        if dims.is_static(*extents[1:]):
+            with self.tasks(extents, work) as index:
+                yield index
+            return
+        with self.tasks([*outer, sc.ceildiv(last, _LINE_CHUNK)], work) as task:
+            first = task[-1] * _LINE_CHUNK
+            with loops.loop(sc.minimum(last - first, _LINE_CHUNK)) as step:
+                yield (*task[:-1], first + step)
 
     def for_each(self, shape: Shape, order: Order, body: Callable[[Shape], None]) -> None:
         """`body` at each index: threads share the rows, and vectors run along each row."""
@@ -128,7 +190,12 @@ class Kernel:
         length = shape[order[-1]] if order else 1
         is_short = dims.is_static(length) and length <= _ROW_CHUNK
         chunks = 1 if is_short else dims.simplify(sc.ceildiv(length, _ROW_CHUNK))
-        with self.tasks([*(shape[axis] for axis in order[:-1]), chunks], work) as (*outer, chunk):
+        extents = [shape[axis] for axis in order[:-1]]
+        tasks = (
+            self.lines(extents or [1], work) if is_short else self.tasks([*extents, chunks], work)
+        )
+        with tasks as task:
+            outer, chunk = task[: len(extents)], 0 if is_short else task[-1]
             start = chunk * _ROW_CHUNK
 
             def index_at(j: Dim) -> Shape:
@@ -156,27 +223,6 @@ class Kernel:
         with self.scope(), loops.collect() as statements:
             body(lane)
         add_vector_loop(statements, lane, width)
-
-    def accumulators(self, count: int, lanes: int, dtype: str) -> list[loops.Buffer]:
-        """Vectors of zeros. Each is a buffer of its own, which LLVM turns into a register."""
-        registers = [stack_buffer(lanes, dtype) for _ in range(count)]
-
-        def clear(lane: Dim) -> None:
-            for register in registers:
-                register[lane] = 0
-
-        self.lanes(lanes, clear)
-        return registers
-
-    def spill(self, registers: list[loops.Buffer], tile: loops.Buffer) -> None:
-        """Put accumulators side by side in `tile`, where one rolled loop can finish them all."""
-        (lanes,) = registers[0].shape
-
-        def copy(lane: Dim) -> None:
-            for position, register in enumerate(registers):
-                tile[position * lanes + lane] = register[lane]
-
-        self.lanes(lanes, copy)
 
 
 class _Parameter:

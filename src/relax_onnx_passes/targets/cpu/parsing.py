@@ -1,8 +1,8 @@
-"""Reading a kernel that is one formula, or one reduction of one, back into a node."""
+"""Reading the formula of an `op.compute`, or of an operator that we do not know, as a node."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import tvm
 import tvm_ffi
@@ -11,11 +11,15 @@ from tvm import s_tir, tirx
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.targets.cpu import formulas
 from relax_onnx_passes.targets.cpu.graph import Map, Node, Read
-from relax_onnx_passes.targets.cpu.reduction import Combine, Reduce
+from relax_onnx_passes.targets.cpu.reduction import Reduce
 from relax_onnx_passes.tir import scalar as sc
+from relax_onnx_passes.tir.reducers import REDUCERS, Combine
 from relax_onnx_passes.tir.scalar import Scalar, Shape
 
-_COMBINERS = (tirx.Add, tirx.Mul, tirx.And, tirx.Or, tirx.Min, tirx.Max)
+_KINDS = {
+    **{tirx.Add: "sum", tirx.Mul: "product", tirx.Max: "max", tirx.Min: "min"},
+    **{tirx.And: "all", tirx.Or: "any"},
+}
 
 
 def parse(kernel: tirx.PrimFunc, operands: Sequence[Node | Scalar], shape: Shape) -> Node | None:
@@ -127,19 +131,15 @@ def _guarding_loads(choice: tirx.Select, store: tirx.BufferStore) -> Scalar:
 
 def _split_reduction(update: Scalar, output: tirx.Var) -> tuple[Scalar, Combine | None]:
     """The item and the combining function of `total = combine(total, item)`."""
-    wrap: Callable[[Combine], Combine] = lambda combine: combine  # noqa: E731
-    if isinstance(update, tirx.Select) and isinstance(inner := update.false_value, tirx.Select):
-        if all(map(_returns_its_nan, (update, inner))):
-            update, wrap = inner.false_value, formulas.keeping_nan
-    if isinstance(update, _COMBINERS):
-        for total, item in ((update.a, update.b), (update.b, update.a)):
+    plain = update
+    while isinstance(plain, tirx.Select):
+        plain = plain.false_value
+    if type(plain) in _KINDS:
+        for total, item in ((plain.a, plain.b), (plain.b, plain.a)):
             if isinstance(total, tvm.ir.TensorLoad) and total.source.same_as(output):
-                return item, wrap(type(update))
+                if plain is update:
+                    return item, type(plain)
+                kind = _KINDS[type(plain)]
+                if tvm_ffi.structural_equal(update, REDUCERS[kind].combine(total, item)):
+                    return item, formulas.COMBINERS[kind]
     return None, None
-
-
-def _returns_its_nan(choice: tirx.Select) -> bool:
-    test = choice.condition
-    if not (isinstance(test, tvm.ir.Call) and test.op.name.endswith(".isnan")):
-        return False
-    return bool(tvm_ffi.structural_equal(test.args[0], choice.true_value))

@@ -2,30 +2,12 @@
 
 from tvm.relax.dpl import is_const, is_op, wildcard
 
-from relax_onnx_passes.dialect.ops import operator_name
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.rewrite.matching import Match
 from relax_onnx_passes.rewrite.rule import RuleSet
-from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor, respell
 
 peepholes = RuleSet()
-
-_x, _bound = wildcard(), is_const()
-_bounded = (is_op("relax.maximum") | is_op("relax.minimum"))(_x, _bound) | is_op("relax.nn.relu")(
-    _x
-)
-
-
-@peepholes.pattern(is_op("relax.where")(is_op("relax.isnan")(_x), _x, _bounded))
-def guard_by_operand_order(match: Match) -> Tensor | None:
-    """The CPU's own maximum and minimum keep a NaN in their second operand, at no cost."""
-    x, name = match[_x], operator_name(match.call(_bounded))
-    if not isinstance(x, Tensor):
-        return None
-    bound = 0 if name == "relax.nn.relu" else match[_bound]
-    return (op.minimum if name == "relax.minimum" else op.maximum)(bound, x)
-
 
 _rows, _weights, _bias = wildcard(), is_const(), is_const()
 _product = is_op("relax.matmul")(_rows, _weights)

@@ -10,14 +10,15 @@ from collections.abc import Callable, Sequence
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.targets.cpu.graph import Node, Order, Read, Store, followed_axes, probe
 from relax_onnx_passes.targets.cpu.kernel import Kernel, strips
-from relax_onnx_passes.targets.cpu.statements import stack_buffer
+from relax_onnx_passes.targets.cpu.vectors import on_stack
+from relax_onnx_passes.tensor.reductions import reduced_index, reduced_shape
 from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
+from relax_onnx_passes.tir.reducers import Combine
 from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
 
-Combine = Callable[[Scalar, Scalar], Scalar]
-
 _VECTORS_IN_FLIGHT = 4
+_MIN_SHARED_ELEMENTS = 1 << 15
 
 
 class Reduce(Node):
@@ -31,18 +32,22 @@ class Reduce(Node):
         combine: Combine,
         identity: Scalar,
         is_guarded: bool = False,
+        leader: Node | None = None,
     ) -> None:
         accesses = probe((*shape, *extents), len(extents), item, is_guarded)
         super().__init__(shape, sc.dtype_of(identity), accesses)
         self._extents, self._item = tuple(extents), item
         self._combine, self._identity = combine, identity
+        # The input whose layout decides how to vectorize: the given one, or the largest.
+        leaders = [access for access in accesses if leader in (None, access.node)]
+        self._leader = max(leaders, key=lambda a: len(frozenset().union(*a.axes)), default=None)
 
     def order(self, order_of: Callable[[Node], Order], wanted: Order | None) -> Order:
         return super().order(order_of, None)
 
     def write(self, kernel: Kernel, store: Store) -> None:
         work = dims.product([*self.shape, *self._extents])
-        largest = max(self.accesses, key=lambda a: len(frozenset().union(*a.axes)), default=None)
+        largest = self._leader
         order = kernel.order_of(largest.node)[-1:] if largest else ()
         innermost = followed_axes(largest, order) if largest else []
         if innermost and innermost[0] >= len(self.shape):
@@ -52,23 +57,14 @@ class Reduce(Node):
 
     def _lane_by_lane(self, kernel: Kernel, store: Store, work: Dim) -> None:
         with kernel.rows(self.shape, kernel.order, work) as (length, index_at):
-            for start, steps, width in _tiers(length, kernel.machine.lanes(self.dtype)):
-                with loops.loop(steps) as step:
-                    self._strip(kernel, store, width, index_at, start + step * width)
 
-    def _strip(
-        self, kernel: Kernel, store: Store, width: int, index_at: Callable[[Dim], Shape], first: Dim
-    ) -> None:
-        totals = stack_buffer(width, self.dtype)
-        kernel.lanes(width, lambda lane: totals.__setitem__(lane, self._identity))
-        with loops.grid(self._extents) as inner:
+            def item(j: Dim, inner: Shape) -> Scalar:
+                return self._item(kernel.read, (*index_at(j), *inner))
 
-            def accumulate(lane: Dim) -> None:
-                item = self._item(kernel.read, (*index_at(first + lane), *inner))
-                totals[lane] = self._combine(loops.let(totals[lane]), loops.let(item))
+            def finish(j: Dim, total: Scalar) -> None:
+                store(index_at(j), total)
 
-            kernel.lanes(width, accumulate)
-        kernel.lanes(width, lambda lane: store(index_at(first + lane), totals[lane]))
+            reduce_lanes(kernel, length, self._extents, item, self._combine, self._identity, finish)
 
     def _across_lanes(self, kernel: Kernel, store: Store, axis: int, work: Dim) -> None:
         with kernel.tasks(self.shape, work) as index, kernel.scope():
@@ -78,6 +74,56 @@ class Reduce(Node):
 
             others, length = sc.replaced(self._extents, axis), self._extents[axis]
             store(index, reduce_row(kernel, length, item, self._combine, self._identity, others))
+
+
+def reduced(x: Node, axes: list[int], keepdims: bool, combine: Combine, identity: Scalar) -> Node:
+    wide, size = x.only_wide(axes), dims.product(x.shape)
+    is_large = not dims.is_static(size) or size >= _MIN_SHARED_ELEMENTS
+    if len(wide) > 1 and len(wide) == len(x.row_major) and is_large:
+        # A single result would be one thread's work, so the threads reduce parts first.
+        parts = wide[1:] if dims.is_static(x.shape[wide[0]]) else wide[2:] or wide[1:]
+        x = _reduced_at_once(x, list(parts), True, combine, identity)
+    return _reduced_at_once(x, axes, keepdims, combine, identity)
+
+
+def _reduced_at_once(
+    x: Node, axes: list[int], keepdims: bool, combine: Combine, identity: Scalar
+) -> Node:
+    shape = reduced_shape(x.shape, axes, keepdims)
+
+    def item(read: Read, index: Shape) -> Scalar:
+        return read(x, reduced_index(index[: len(shape)], index[len(shape) :], axes, keepdims))
+
+    return Reduce(shape, [x.shape[k] for k in axes], item, combine, sc.as_expr(identity, x.dtype))
+
+
+def reduce_lanes(
+    kernel: Kernel,
+    length: Dim,
+    extents: Sequence[Dim],
+    item: Callable[[Dim, Shape], Scalar],
+    combine: Combine,
+    identity: Scalar,
+    finish: Callable[[Dim, Scalar], None],
+) -> None:
+    """For each `j` below `length`, combine `item(j, inner)` over each `inner` below `extents`."""
+    dtype = sc.dtype_of(identity)
+
+    def strip(first: Dim, width: int) -> None:
+        totals = on_stack(width, dtype)
+        kernel.lanes(width, lambda lane: totals.__setitem__(lane, identity))
+        with loops.grid(extents) as inner:
+
+            def accumulate(lane: Dim) -> None:
+                value = loops.let(item(first + lane, inner))
+                totals[lane] = combine(loops.let(totals[lane]), value)
+
+            kernel.lanes(width, accumulate)
+        kernel.lanes(width, lambda lane: finish(first + lane, totals[lane]))
+
+    for start, steps, width in _tiers(length, kernel.machine.lanes(dtype)):
+        with loops.loop(steps) as step:
+            strip(start + step * width, width)
 
 
 def _tiers(count: Dim, lanes: int) -> list[tuple[Dim, Dim, int]]:
@@ -94,12 +140,14 @@ def reduce_row(
     combine: Combine,
     identity: Scalar,
     outer_extents: Shape = (),
+    is_whole: bool = False,
 ) -> Scalar:
     """Combine `item(outer, j)` for each `j` below `length` and `outer` below `outer_extents`."""
     dtype = sc.dtype_of(identity)
-    tiers = _tiers(length, kernel.machine.lanes(dtype))
+    lanes = kernel.machine.lanes(dtype)
+    tiers = strips(length, lanes, True) if is_whole else _tiers(length, lanes)
     width = tiers[0][2]
-    totals = stack_buffer(width, dtype)
+    totals = on_stack(width, dtype)
 
     def merge(lane: Dim, value: Scalar) -> None:
         totals[lane] = combine(loops.let(totals[lane]), loops.let(value))

@@ -6,6 +6,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from relax_onnx_passes.targets.cpu.vectors import on_stack
 from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Scalar
@@ -20,11 +21,28 @@ _HIDING_CONDITIONS = [
 ]
 
 
-def stack_buffer(size: int, dtype: str) -> loops.Buffer:
-    """Scratch that stays off the heap, so that LLVM can keep it in registers."""
-    buffer = loops.Buffer([size], dtype, "tile")
-    loops.add(tirx.AllocBuffer(buffer.var, {"disable_lower_builtin": sc.as_expr(1, "int32")}))
-    return buffer
+def quotient(a: Dim, b: Dim) -> Dim:
+    """`a // b` for a non-negative `a` and a positive `b`, evaluated here."""
+    if not (sc.is_symbolic(a) or sc.is_symbolic(b)):
+        return a // b
+    return let_index(tirx.truncdiv(sc.as_expr(a), sc.as_expr(b)))
+
+
+def stride_along(offset: Dim, index: tirx.Var) -> Dim | None:
+    """How far `offset` moves for each step of `index`; None unless that is always as far."""
+    if not sc.is_symbolic(offset) or index not in set(sc.free_symbols(offset)):
+        return 0
+    if isinstance(offset, tirx.Var):
+        return 1
+    if not isinstance(offset, tirx.Add | tirx.Sub | tirx.Mul):
+        return None
+    a, b = stride_along(offset.a, index), stride_along(offset.b, index)
+    if a is None or b is None:
+        return None
+    if not isinstance(offset, tirx.Mul):
+        return a + b if isinstance(offset, tirx.Add) else a - b
+    moves = [sc.is_symbolic(step) or step != 0 for step in (a, b)]
+    return None if all(moves) else a * offset.b if moves[0] else b * offset.a
 
 
 def let_index(index: Dim) -> Dim:
@@ -34,7 +52,7 @@ def let_index(index: Dim) -> Dim:
     """
     if all(isinstance(n.b, tirx.IntImm) for n in sc.find(index, (tirx.Div, tirx.Mod))):
         return loops.let(index)
-    cell = stack_buffer(1, "int64")
+    cell = on_stack(1, "int64")
     cell[0] = index
     return loops.let(sc.maximum(cell[0], 0))
 
@@ -70,7 +88,7 @@ def _cut_chains(
             if isinstance(statement, tirx.Bind):
                 size, dtype = _written_out(statement.value, sizes), sc.dtype_of(statement.value)
                 if size > (_MAX_INDEX_LEAVES if dtype == "int64" else _MAX_LEAVES):
-                    cut, size = stack_buffer(width, dtype), 1
+                    cut, size = on_stack(width, dtype), 1
                     with loops.collect() as stores:
                         cut[lane] = statement.value
                     result += stores

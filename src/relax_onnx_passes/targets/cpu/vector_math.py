@@ -46,6 +46,11 @@ def _clamp(x: Scalar, low: float, high: float) -> Scalar:
     return let(sc.minimum(high, sc.maximum(low, x)))
 
 
+def nearest_integer(x: Scalar) -> Scalar:
+    """As an int32, with ties to even, for a magnitude below 2**22."""
+    return tirx.reinterpret("int32", x + sc.as_expr(_ROUNDER)) - _ROUNDER_BITS
+
+
 def _exp_parts(x: Scalar) -> tuple[Scalar, Scalar]:
     """`(m, n)` with `exp(x) = m * 2**n`."""
     shifted = let(x * sc.as_expr(1.44269504088896341) + sc.as_expr(_ROUNDER))

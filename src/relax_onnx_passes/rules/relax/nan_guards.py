@@ -1,16 +1,19 @@
 """Relax's sign, relu, clip, maximum and minimum turn NaN into a number. These rules put it back."""
 
 import numpy as np
-from tvm import relax
+import tvm
+from tvm import relax, tirx
 from tvm.relax.dpl import GlobalVarPattern, is_op, wildcard
 
 from relax_onnx_passes.dialect import dtypes
 from relax_onnx_passes.dialect.ops import operator_name
 from relax_onnx_passes.emit.builder import current, substitute
+from relax_onnx_passes.emit.kernel_calls import WRITTEN_BY_RULE
 from relax_onnx_passes.rewrite.matching import Dataflow, Match
 from relax_onnx_passes.rules.sets import guard_nan
 from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor, compact
+from relax_onnx_passes.tir import scalar as sc
 
 _CHOOSERS = ("sign", "nn.relu", "clip", "maximum", "minimum")
 _NEVER_MAKE_NAN = {f"relax.{name}" for name in ("reshape", "broadcast_to", "permute_dims", "abs")}
@@ -48,11 +51,23 @@ _kernel = GlobalVarPattern()
 @guard_nan.pattern(is_op("relax.call_tir")(_kernel, wildcard()))
 def keep_nan_in_kernel(match: Match) -> Tensor | None:
     """TVM's importer writes Clip as calls of `topi.maximum` and `topi.minimum` kernels."""
-    name, operands = match.root.args[0].name_hint, list(match.root.args[1].fields)
-    if name.rstrip("0123456789") not in ("maximum", "minimum"):
+    if not _only_chooses(match.dataflow.mod[match.root.args[0]]):
         return None
+    operands = list(match.root.args[1].fields)
     # A scalar second operand is Clip's bound, and a NaN bound is no bound.
     return _guard(match, operands[:1] + [x for x in operands[1:] if _rank(x) > 0])
+
+
+def _only_chooses(kernel: tvm.ir.BaseFunc) -> bool:
+    """Whether a kernel that no rule wrote is just the maximum or minimum of its inputs."""
+    if not isinstance(kernel, tirx.PrimFunc) or WRITTEN_BY_RULE in kernel.attrs:
+        return False
+    stores = sc.find(kernel.body, tirx.BufferStore)
+    if len(stores) != 1 or not isinstance(choice := stores[0].value, tirx.Max | tirx.Min):
+        return False
+    sides = [x for x in (choice.a, choice.b) if not isinstance(x, tirx.FloatImm)]
+    sources = [x.source for x in sides if isinstance(x, tvm.ir.TensorLoad)]
+    return len(sources) == len(sides) and set(sources) == set(kernel.params[:-1])
 
 
 _stacked = wildcard()

@@ -1,0 +1,205 @@
+"""Weights that are stored narrower than they are multiplied, and the routines that read them.
+
+A panel is a run of chunks. A chunk is a header, such as a block's scales, and then groups, each of
+which holds a few steps in depth. Few rows decode the groups in registers, and so read the weights
+from memory just once. For more rows, a task first decodes its panels into its cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from relax_onnx_passes.targets.cpu import vectors
+from relax_onnx_passes.targets.cpu.routines import routine
+from relax_onnx_passes.targets.cpu.tiles import Sums, Tile, by_height
+from relax_onnx_passes.targets.cpu.vectors import Pointer
+from relax_onnx_passes.tir import loops
+from relax_onnx_passes.tir import scalar as sc
+from relax_onnx_passes.tir.scalar import Dim, Scalar
+
+_DECODED_ROWS = 3  # that share one decoding in registers
+_PREFETCH_BYTES = 1024
+_LINE_BYTES = 64
+
+
+class Encoding:
+    """Sizes are in bytes for each column. `at` points to bytes, and at one vector's columns."""
+
+    steps: int  # in a group
+    group_size: int
+    header: tuple[int, ...] = ()  # the size of each of its fields
+
+    def decode(self, at: Pointer, header: list[Pointer], lanes: int) -> Iterator[Scalar]:
+        """A vector for each step of the group at `at`, not yet times the `factor`."""
+        raise NotImplementedError
+
+    def factor(self, header: list[Pointer], lanes: int) -> Scalar | None:
+        return None
+
+
+def _load(at: Pointer, dtype: str, lanes: int) -> Scalar:
+    return vectors.bits_as(at.load(lanes * np.dtype(dtype).itemsize), dtype)
+
+
+def _floats(at: Pointer, dtype: str, lanes: int) -> Scalar:
+    if dtype != "bfloat16":
+        return vectors.convert(_load(at, dtype, lanes), "float32")
+    words = vectors.convert(_load(at, "uint16", lanes), "uint32")
+    return vectors.bits_as(words << vectors.like(words, 16), "float32")
+
+
+@dataclass(frozen=True)
+class Halves(Encoding):
+    """float16 or bfloat16."""
+
+    dtype: str
+    steps = 4
+    group_size = 8
+
+    def decode(self, at: Pointer, header: list[Pointer], lanes: int) -> Iterator[Scalar]:
+        return (_floats(at + 2 * k * lanes, self.dtype, lanes) for k in range(self.steps))
+
+
+@dataclass(frozen=True)
+class Bytes(Encoding):
+    """int8 pairs that are multiplied as int16, less an int16 zero point if they have one."""
+
+    has_zeros: bool
+    steps = 2
+    group_size = 4
+
+    @property
+    def header(self) -> tuple[int, ...]:  # type: ignore[override]
+        return (4,) * self.has_zeros
+
+    def decode(self, at: Pointer, header: list[Pointer], lanes: int) -> Iterator[Scalar]:
+        for k in range(self.steps):
+            pairs = vectors.convert(_load(at + 2 * k * lanes, "int8", 2 * lanes), "int16")
+            pairs = pairs - _load(header[0], "int16", 2 * lanes) if header else pairs
+            yield vectors.bits_as(pairs, "int32")
+
+
+@dataclass(frozen=True)
+class Blocks(Encoding):
+    """Signed codes, packed into a word for each column. A chunk has a scale and perhaps a zero."""
+
+    bits: int
+    scale_type: str
+    zero_type: str | None
+    group_size = 4
+
+    @property
+    def steps(self) -> int:  # type: ignore[override]
+        return 32 // self.bits
+
+    @property
+    def header(self) -> tuple[int, ...]:  # type: ignore[override]
+        return tuple(np.dtype(t).itemsize for t in (self.scale_type, self.zero_type) if t)
+
+    def decode(self, at: Pointer, header: list[Pointer], lanes: int) -> Iterator[Scalar]:
+        words, rest = (
+            loops.let(_load(at, "int32", lanes)),
+            vectors.splat(32 - self.bits, lanes, "int32"),
+        )
+        for k in range(self.steps):
+            top = words << vectors.like(words, 32 - self.bits * (k + 1))
+            codes = vectors.convert(top >> rest, "float32")
+            yield codes - _floats(header[1], self.zero_type, lanes) if self.zero_type else codes
+
+    def factor(self, header: list[Pointer], lanes: int) -> Scalar:
+        return _floats(header[0], self.scale_type, lanes)
+
+
+class _Chunk:
+    """Where the parts of a panel's chunk are."""
+
+    def __init__(self, data: Pointer, number: Dim, groups: Dim, tile: Tile, form: Encoding):
+        self._tile, self._form = tile, form
+        size = (sum(form.header) + groups * form.group_size) * tile.width
+        start = (data + number * size).fixed()
+        self._groups = start + sum(form.header) * tile.width
+        self._headers = [
+            [
+                start + sum(form.header[:k]) * tile.width + size * v * tile.lanes
+                for k, size in enumerate(form.header)
+            ]
+            for v in range(tile.vectors)
+        ]
+
+    def group(self, number: Dim) -> Pointer:
+        return self._groups + number * self._form.group_size * self._tile.width
+
+    def steps(self, group: Dim) -> Iterator[tuple[Scalar, ...]]:
+        """The panel's vectors for each step of a group."""
+        form, lanes = self._form, self._tile.lanes
+        starts = (
+            self.group(group) + v * lanes * form.group_size for v in range(len(self._headers))
+        )
+        return zip(*(form.decode(at, header, lanes) for at, header in zip(starts, self._headers)))
+
+    def factors(self) -> list[Scalar | None]:
+        return [self._form.factor(header, self._tile.lanes) for header in self._headers]
+
+
+@routine
+def decode(
+    data: Pointer, chunks: Dim, groups: Dim, out: Pointer, *, tile: Tile, form: Encoding
+) -> None:
+    """Write `chunks` of one panel or more to `out`, as `tiles.multiply` takes them."""
+    with loops.loop(chunks) as number:
+        chunk = _Chunk(data, number, groups, tile, form)
+        factors = [factor if factor is None else loops.let(factor) for factor in chunk.factors()]
+        with loops.loop(groups) as group:
+            for k, step in enumerate(chunk.steps(group)):
+                row = out + ((number * groups + group) * form.steps + k) * tile.width
+                for v, (vector, factor) in enumerate(zip(step, factors)):
+                    (row + v * tile.lanes).store(vector if factor is None else vector * factor)
+
+
+@routine
+def multiply_encoded(
+    left: Pointer,
+    offsets: Pointer,
+    count: Dim,
+    data: Pointer,
+    panels: Dim,
+    chunks: Dim,
+    groups: Dim,
+    out: Pointer,
+    out_stride: Dim,
+    *,
+    tile: Tile,
+    form: Encoding,
+) -> None:
+    """`tiles.multiply` for few rows, straight from the encoded panels."""
+
+    def write(first: Dim, height: int) -> None:
+        positions = [loops.let(sc.minimum(first + r, count - 1)) for r in range(height)]
+        rows = [(left + offsets[position]).fixed() for position in positions]
+        with loops.loop(panels) as panel:
+            zero = vectors.splat(0, tile.lanes, tile.arithmetic.total)
+            totals = [[vectors.Register(zero) for _ in range(tile.vectors)] for _ in rows]
+            with loops.loop(chunks) as number:
+                chunk = _Chunk(data, panel * chunks + number, groups, tile, form)
+                sums = Sums(tile, height)
+                with loops.loop(groups) as group:
+                    for line in range(0, form.group_size * tile.width, _LINE_BYTES):
+                        (chunk.group(group) + _PREFETCH_BYTES + line).prefetch()
+                    for k, step in enumerate(chunk.steps(group)):
+                        depth = (number * groups + group) * form.steps + k
+                        sums.add(rows, depth, [*map(loops.let, step)])
+                for r, registers in enumerate(totals):
+                    for v, (total, factor) in enumerate(zip(registers, chunk.factors())):
+                        part = sums.total(r, v)
+                        total.value = (part if factor is None else part * factor) + total.value
+            for position, registers in zip(positions, totals):
+                for v, total in enumerate(registers):
+                    at = out + position * out_stride + panel * tile.width + v * tile.lanes
+                    at.store(total.value)
+
+    with loops.loop(sc.ceildiv(count, _DECODED_ROWS)) as turn:
+        first = turn * _DECODED_ROWS
+        by_height(count - first, (1, _DECODED_ROWS), lambda height: write(first, height))
