@@ -70,6 +70,11 @@ def _undefined(q):
             return "the witnesses give less than the specified size, input times stride"
     if q.op == "MaxRoiPool" and orders_nan(q):
         return "ORT, the only witness, drops a NaN"
+    if q.op == "Attention" and not all(np.isfinite(x).all() for x in q.inputs[1:3]):
+        windows = (q[f"{side}_window_size"] for side in ("left", "right"))
+        is_masked = len(q.inputs) > 3 and q.inputs[3] is not None
+        if is_masked or q["is_causal"] or any(size not in (None, -1) for size in windows):
+            return "whether a key that a query does not see can pass on a NaN is open"
     interpolates = q.op in ("Resize", "Upsample") and (q["mode"] != "nearest" or q.x.dtype == "f8")
     if (interpolates or q.op in _FINITE_ONLY) and not finite:
         return "which zero weights meet an infinity or a NaN is open"

@@ -268,4 +268,16 @@ DECODERS = [
     quantized_experts(2, 16, normalize_routing_weights=1),
 ]
 
-NODES = [*FUSED, *QLINEAR, *BLOCKS, *TENSORS, *DECODERS]
+ATTENTION = [
+    ms("QAttention", codes(2, 3, 8), codes(8, 24), random(24), *f32([2e-3, 1e-3]), num_heads=2),
+    ms("RotaryEmbedding", random(2, 3, 8), np.int64([1]), *random(2, 5, 2)),
+    ms(
+        "GroupQueryAttention",
+        *(random(2, 3, 32), None, None, None, None, np.int32([2, 1]), np.int32(3)),
+        outputs=3,
+        num_heads=2,
+        kv_num_heads=1,
+    ),
+]
+
+NODES = [*ATTENTION, *FUSED, *QLINEAR, *BLOCKS, *TENSORS, *DECODERS]

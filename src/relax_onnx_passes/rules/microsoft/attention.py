@@ -144,8 +144,9 @@ class _Heads:
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, bias: Tensor | None, past: Dim
     ) -> Tensor:
         k = op.conform(k, (*q.shape[:2], k.shape[-2], q.shape[3]), "the key")
-        bias, end = self._bias(q, k, mask, bias), self._ends(q, k, past)
-        y = heads.attend_scaled(q, k, v, bias, None, end, scale=self.scale or None)
+        y = heads.attend_scaled(
+            q, k, v, self._bias(q, k, mask, bias, past), scale=self.scale or None
+        )
         return heads.merge_heads(y)
 
     def scores(
@@ -153,29 +154,25 @@ class _Heads:
     ) -> Tensor:
         scale = self.scale or 1 / op.sqrt(op.constant(q.shape[3], np.int64).astype(q.dtype))
         scores = q @ k.transpose(0, 1, 3, 2) * scale
-        if (bias := self._bias(q, k, mask, bias)) is not None:
-            scores += op.broadcastable(bias, scores.shape)
-        if (end := self._ends(q, k, past)) is None:
-            return scores
-        is_seen = op.arange(k.shape[2]) < op.expand_dims(end, 1)
-        return op.where(is_seen, scores, np.finfo(q.dtype).min)
+        offset = self._bias(q, k, mask, bias, past)
+        return scores if offset is None else scores + op.broadcastable(offset, scores.shape)
 
     def _bias(
-        self, q: Tensor, k: Tensor, mask: Tensor | None, bias: Tensor | None
+        self, q: Tensor, k: Tensor, mask: Tensor | None, bias: Tensor | None, past: Dim
     ) -> Tensor | None:
-        """A masked key is not out of sight: its score is only lowered by `mask_filter_value`."""
-        if mask is None:
+        """No key is out of sight: a masked or a later one only has its score lowered."""
+        length, total = q.shape[2], k.shape[2]
+        if mask is None and not self.unidirectional:
             return bias
-        visible = _visible(mask, q.shape[0], q.shape[2], k.shape[2])
-        offset = op.where(visible, op.constant(0, q.dtype), self.mask_filter_value)
+        offset = op.constant(0, q.dtype)
+        if mask is not None:
+            visible = _visible(mask, q.shape[0], length, total)
+            offset = op.where(visible, offset, self.mask_filter_value)
+        if self.unidirectional:  # as in ORT, the last query sees every key
+            count = op.expand_dims(op.arange(length), 1) + 1
+            earlier = (op.arange(total) < count + past) | (count >= length)
+            offset = op.where(earlier, offset, np.finfo(q.dtype).min)
         return offset if bias is None else offset + bias
-
-    def _ends(self, q: Tensor, k: Tensor, past: Dim) -> Tensor | None:
-        """As in ORT, the last query sees every key, even where the new keys are more."""
-        if not self.unidirectional:
-            return None
-        count, total = op.arange(q.shape[2]) + 1, k.shape[2]
-        return op.where(count < q.shape[2], op.minimum(count + past, total), total)
 
 
 def _cached(past: Tensor | None, new: Tensor, used: Tensor | None) -> tuple[Tensor, Tensor]:
