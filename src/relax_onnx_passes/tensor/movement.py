@@ -24,6 +24,8 @@ from relax_onnx_passes.tensor.operator import operator
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
 
+_MANY_PARTS, _GROUP = 64, 8
+
 
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
     target = [dims.simplify(dim) for dim in shape]
@@ -155,6 +157,9 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
         if math.prod(shape) <= (MAX_SYMBOLIC_ELEMENTS if symbolic else largest):
             joined = np.concatenate([a.astype(object) if symbolic else a for a in arrays], axis)
             return constant(joined, first.dtype)
+    if len(parts) > _MANY_PARTS:  # a kernel's code grows with its parts, and groups share one
+        while len(parts) > _GROUP:
+            parts = [concat(parts[k : k + _GROUP], axis) for k in range(0, len(parts), _GROUP)]
     return emit(relax.op.concat([x.expr for x in parts], axis), shape, first.dtype)
 
 

@@ -112,3 +112,8 @@ def test_an_empty_input_of_concat_may_have_other_dims():
 def test_a_cache_is_extended_by_one_plain_concat():
     model = parse("(float[b,2,p,4] x, float[b,2,s,4] z) => (y) { y = Concat<axis=2>(x, z) }")
     assert ops(OnnxSemanticsPipeline()(from_onnx(model))) == ["relax.concat"]
+
+
+def test_concat_of_very_many_inputs():
+    inputs = [random(2, 1 + k % 2, seed=k) for k in range(75)]
+    check_node("Concat", inputs, axis=1)

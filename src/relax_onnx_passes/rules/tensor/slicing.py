@@ -178,7 +178,12 @@ def pad(
 ) -> Tensor:
     """Negative pads crop first; what is left is then reflected, repeated or wrapped."""
     along = range(x.ndim) if axes is None else op.read_axes(axes, x.ndim)
-    amounts = op.conform(pads, [2 * len(along)], "pads").ints()
+    pads = op.conform(pads, [2 * len(along)], "pads")
+    if not dims.is_static(*along):  # formulas that select among the axes are slow to compile
+        is_for = op.equal(op.constant(along, np.int64).reshape([-1, 1]), op.arange(x.ndim))
+        spread = op.reduce_sum(op.where(is_for, pads.reshape([2, -1, 1]), 0), 1)
+        pads, along = spread, range(x.ndim)
+    amounts = pads.ints()
     before = _by_axis(amounts[: len(along)], along, x.ndim, 0)
     after = _by_axis(amounts[len(along) :], along, x.ndim, 0)
     if mode == "constant":
