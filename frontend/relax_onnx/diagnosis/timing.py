@@ -83,7 +83,7 @@ def kernel_times(session: Session, feeds: Feeds, runs: int = MIN_RUNS) -> list[K
     """Slowest first, each at its best over `runs`. A fused kernel counts for its main node."""
     program = session.program_for([feeds.get(port.name) for port in session.signature.inputs])
     arguments = program.boundary.arguments(feeds)
-    machine, device = program.new_machine(), tvm.device(program.manifest.device)
+    machine, device = program.new_machine(for_instrument=True), tvm.device(program.manifest.device)
     nodes = program.manifest.kernel_nodes
     calls: dict[str, list[float]] = defaultdict(list)
 

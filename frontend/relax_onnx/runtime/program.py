@@ -43,7 +43,8 @@ class Program:
         if not self._idle and not self.manifest.obstacle():
             self._idle.append(self.new_machine()["main"])
 
-    def new_machine(self) -> tvm_ffi.Module:
+    def new_machine(self, for_instrument: bool = False) -> tvm_ffi.Module:
+        """Under an instrument the VM passes dtypes as text, which only its own allocator reads."""
         if obstacle := self.manifest.obstacle():
             raise OnnxError(f"the model cannot run here: {obstacle}")
         with _machine_lock:
@@ -58,7 +59,7 @@ class Program:
         machine.clear_imports()
         for part in (
             weights.provider(self.manifest.weights or (), self.store),
-            native.MODULE,
+            *([] if for_instrument else [native.MODULE]),
             *code,
         ):
             machine.import_module(part)

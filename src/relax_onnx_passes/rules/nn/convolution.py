@@ -39,4 +39,7 @@ def checked_filters(x: Tensor, w: Tensor, group: int, kernel_shape: Sequence[int
 
 
 def add_bias(y: Tensor, b: Tensor | None) -> Tensor:
-    return y if b is None else y + op.along(op.conform(b, [y.shape[1]], "B"), 1, y.ndim)
+    if b is None:
+        return y
+    # At the full rank, since `ConvertLayout` cannot carry a layout past a shorter operand.
+    return y + op.conform(b, [y.shape[1]], "B").reshape([1, y.shape[1], *[1] * (y.ndim - 2)])

@@ -108,8 +108,8 @@ def _operand(x: Node, zero: Node | None, arithmetic: Arithmetic) -> tuple[Node, 
     if x.dtype == dtype:
         return x, zero
 
-    def flipped(code: Scalar) -> Scalar:  # 128 more or less, and of the other signedness
-        return tirx.reinterpret(dtype, tirx.reinterpret("int8", code) ^ sc.as_expr(-128, "int8"))
+    def flipped(code: Scalar) -> Scalar:
+        return sc.cast(sc.cast(code, "int32") + (128 if dtype == "uint8" else -128), dtype)
 
     zero = zero or constant(np.zeros((), x.dtype))
     return elementwise(x.shape, dtype, flipped, x), elementwise((), dtype, flipped, zero)

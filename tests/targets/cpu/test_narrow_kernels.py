@@ -1,0 +1,131 @@
+"""Integer products at extreme values on each instruction set, and weights that stay narrow."""
+
+import dataclasses
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tvm
+
+from relax_onnx import Session, from_onnx
+from relax_onnx.compiler.analysis import constant_bytes
+from relax_onnx.runtime import hardware
+from relax_onnx_passes import OnnxSemanticsPipeline, OptimizeForCPU
+from relax_onnx_passes.targets.cpu.compilation import compile_optimized
+from relax_onnx_passes.targets.cpu.machine import Machine
+from support import assert_same, check, node_model, random, reference, tuned
+
+X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
+TARGETS = {
+    "sse2": ({**X86, "mcpu": "x86-64"}, r"pmaddwd"),
+    "avx2": ({**X86, "mcpu": "haswell"}, r"vpmaddwd.*ymm"),
+    "avx512": ({**X86, "mcpu": "skylake-avx512"}, r"vpmaddwd.*zmm"),
+    "avxvnni": ({**X86, "mcpu": "alderlake"}, r"vpdpbusd.*ymm"),
+    "avx512vnni": ({**X86, "mcpu": "cascadelake"}, r"vpdpbusd.*zmm"),
+    "neon": ({"kind": "llvm", "mtriple": "aarch64-linux-gnu", "mcpu": "neoverse-n1"}, r"sdot"),
+}
+ROWS = (1, 2, 5, 7, 50)
+
+
+def codes(dtype, *shape):
+    """Half of them at the ends of their range, where a saturating instruction goes wrong."""
+    rng, limits = np.random.default_rng(shape), np.iinfo(dtype)
+    ends = rng.choice([limits.min, limits.max], shape)
+    return np.where(rng.random(shape) < 0.5, ends, rng.integers(0, 100, shape)).astype(dtype)
+
+
+@pytest.fixture(params=["sse2", "avx2", "avx512vnni", "neon"])
+def compile_for(request, monkeypatch):
+    """A target that this machine lacks keeps its layouts, with its instruction spelled out."""
+    target = tvm.target.Target(TARGETS[request.param][0])
+    here = hardware.features(tvm.target.Target.from_device("cpu"))
+    is_native = hardware.architecture(target) == hardware.architecture()
+    if is_native and set(hardware.features(target)) <= set(here):
+        return lambda model: Session(model, target=target)
+    machine = Machine.of(target)
+    spelled = {
+        name: arithmetic and dataclasses.replace(arithmetic, intrinsic=None)
+        for name, arithmetic in (("pairs", machine.pairs), ("quads", machine.quads))
+    }
+    monkeypatch.setattr(Machine, "of", lambda _: dataclasses.replace(machine, **spelled))
+    return Session
+
+
+@pytest.mark.parametrize(
+    "a_type, b_type, depth, columns, b_zero",
+    [("u1", "i1", 256, 136, None), ("i1", "u1", 203, 171, "each"), ("i1", "i1", 3, 5, None)],
+)
+def test_integer_product_is_exact(compile_for, a_type, b_type, depth, columns, b_zero):
+    b, a_zero = codes(b_type, depth, columns), codes(a_type, 1)[0]
+    zeros = codes(b_type, columns) if b_zero else np.zeros((), b_type)
+    model, _ = node_model(
+        "MatMulInteger", [codes(a_type, 1, depth), b, a_zero, zeros], form="symbolic"
+    )
+    session = compile_for(model)
+    for a in (codes(a_type, rows, depth) for rows in ROWS):
+        expected = (a.astype("i4") - a_zero) @ (b.astype("i4") - zeros)
+        assert_same(session.run(None, {"x0": a}), [expected])
+
+
+@pytest.mark.parametrize(
+    "x_type, channels, filters, group",
+    [("u1", 3, 20, 1), ("i1", 10, 6, 2), ("u1", 19, 19, 19), ("u1", 64, 64, 1)],
+)
+def test_integer_convolution_is_exact(compile_for, x_type, channels, filters, group):
+    w = codes("i1", filters, channels // group, 3, 3)
+    inputs = [codes(x_type, 2, channels, 6, 11), w, np.array(7, x_type)]
+    options = {"group": group, "pads": [1, 2, 0, 1], "strides": [2, 1]}
+    model, feeds = node_model("ConvInteger", inputs, form="symbolic", **options)
+    assert_same(compile_for(model).run(None, feeds), reference(model, feeds))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_integer_product_uses_the_targets_instruction(name):
+    target, instruction = TARGETS[name]
+    model, _ = node_model(
+        "MatMulInteger", [codes("u1", 9, 64), codes("i1", 64, 64)], form="constant"
+    )
+    mod = OptimizeForCPU(target)(OnnxSemanticsPipeline()(from_onnx(model)))
+    executable = compile_optimized(mod, tvm.target.Target(target))
+    assert re.search(instruction, executable.mod.imports[0].inspect_source("asm"))
+
+
+def stored_bytes(model):
+    return constant_bytes(OptimizeForCPU()(OnnxSemanticsPipeline()(from_onnx(model))))
+
+
+@pytest.mark.parametrize(
+    "bits, block, depth, has_zeros",
+    [(4, 32, 256, False), (4, 16, 200, True), (8, 64, 256, True), (2, 32, 256, False)],
+)
+def test_blocks_are_unpacked_in_the_kernel(bits, block, depth, has_zeros):
+    columns, blocks = 150, -(-depth // block)
+    packed, scales = codes("u1", columns, blocks, block * bits // 8), random(columns * blocks) / 9
+    zeros = codes("u1", columns * -(-blocks * bits // 8)) if has_zeros else None
+    sizes = {"K": depth, "N": columns, "bits": bits, "block_size": block}
+    inputs = [random(1, depth), packed, scales, zeros]
+    model, _ = node_model("MatMulNBits", inputs, form="symbolic", domain="com.microsoft", **sizes)
+    check(model, *({"x0": random(rows, depth)} for rows in ROWS), atol=2e-5 * 2**bits)
+    assert stored_bytes(model) < 1.4 * model.ByteSize()
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("depth", [256, 255])
+def test_half_weights_stay_half(dtype, depth):
+    w = random(depth, 140).astype(dtype)
+    model, _ = node_model("MatMul", [np.zeros((1, depth), dtype), w], form="symbolic")
+
+    def in_float64(_, feeds):
+        return [(feeds["x0"].astype("f8") @ w.astype("f8")).astype(dtype)]
+
+    feed_sets = ({"x0": random(rows, depth).astype(dtype)} for rows in ROWS)
+    check(
+        model,
+        *feed_sets,
+        witness=in_float64,
+        paths=[tuned],
+        rtol=ml_dtypes.finfo(dtype).eps,
+        atol=1e-4,
+    )
+    assert stored_bytes(model) < 1.4 * w.nbytes
