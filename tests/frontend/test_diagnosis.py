@@ -107,3 +107,14 @@ def test_bench_totals_the_kinds_and_fills_the_cache(cli):
     assert len(report["kinds"]) < len(report["kernels"])
     assert "m.onnx" in cli("cache list") and ": 1." in cli("cache clear")
     assert json.loads(cli("cache list --json"))["entries"] == []
+
+
+@pytest.mark.parametrize(
+    ("bias", "flags", "status"), [(0.02, "", 0), (0.02, "--rtol 1e-3", 1), (1, "", 1)]
+)
+def test_verify_allows_for_the_noise_of_dynamic_quantization(cli, tmp_path, bias, flags, status):
+    graph = """(float[N,64] x) => (y)
+        { a = Abs(x) q, scale, zero = DynamicQuantizeLinear(a)
+          y = DequantizeLinear(q, scale, zero) }"""
+    (tmp_path / "rules.py").write_text(BIASED % bias)
+    cli(f"verify m.onnx --rules rules.py {flags}", parse(graph), status)

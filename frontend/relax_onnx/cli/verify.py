@@ -40,7 +40,7 @@ _NAMES = {
 @click.option(
     "--steps",
     type=click.FloatRange(min=0),
-    help="The quantization steps by which a quantized output may be off.  [default: 2]",
+    help="The quantization steps by which a quantized output may be off.  [default: up to 4]",
 )
 @click.option(
     "-o",
@@ -72,7 +72,7 @@ def verify(
     """
     from relax_onnx.cli import models, reproducer
     from relax_onnx.diagnosis import engines, verification
-    from relax_onnx.diagnosis.comparison import STEPS, Tolerance
+    from relax_onnx.diagnosis.comparison import Tolerance
     from relax_onnx.diagnosis.cutting import Case, Cutter
     from relax_onnx.importer import input_ports
     from relax_onnx.loading import load_model
@@ -82,7 +82,7 @@ def verify(
     samples = models.Samples(input_ports(graph), graph, inputs, shapes, dims, seed)
     feeds, rules = samples.feeds(), models.load_rules(rule_files)
     subject = engines.tvm_importer if engine == "tvm" else engines.own(rules, model)
-    tolerance = Tolerance(rtol, atol, STEPS if steps is None else steps)
+    tolerance = Tolerance(rtol, atol, steps)
 
     def too_short(witness: engines.Engine) -> str | None:
         return samples.too_short(lambda longer: witness(model, longer))

@@ -5,12 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from relax_onnx.diagnosis.quantization import Slack
 from relax_onnx_passes.dialect import dtypes
 
 RTOL = 1e-3
 RTOL_NARROW = 2e-2  # for floats of 16 bits or fewer
 NOISE = 1e-7
-STEPS = 2  # a value that rounds the other way moves all that follows
+RMS_NOISY = 0.1  # of the error over that of the values, where activations are quantized on the fly
+
+_EXACT = Slack()
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,9 @@ class Tolerance:
 
     rtol: float | None = None
     atol: float | None = None
-    steps: float = STEPS
+    steps: float | None = None  # the quantization steps that a quantized value may be off by too
 
-    def compare(self, actual: Any, expected: Any, step: float = 0) -> Comparison:
-        """A quantized value, whose levels are `step` apart, may be off by `steps` more."""
+    def compare(self, actual: Any, expected: Any, slack: Slack = _EXACT) -> Comparison:
         if isinstance(expected, list) and isinstance(actual, list):
             return self._sequences(actual, expected)
         if isinstance(expected, dict) and isinstance(actual, dict):
@@ -46,7 +48,7 @@ class Tolerance:
             return Comparison(f"got {_describe(actual)}, expected {_describe(expected)}")
         if expected is None:
             return Comparison()
-        return self._tensors(np.asarray(actual), np.asarray(expected), step)
+        return self._tensors(np.asarray(actual), np.asarray(expected), slack)
 
     def _sequences(self, actual: list[Any], expected: list[Any]) -> Comparison:
         if len(actual) != len(expected):
@@ -55,7 +57,9 @@ class Tolerance:
         problems = (f"element {i}: {part.problem}" for i, part in enumerate(parts) if part.problem)
         return Comparison(next(problems, None), max((p.max_error or 0 for p in parts), default=0))
 
-    def _tensors(self, actual: np.ndarray, expected: np.ndarray, step: float) -> Comparison:
+    def _tensors(self, actual: np.ndarray, expected: np.ndarray, slack: Slack) -> Comparison:
+        step = slack.step
+        rounding = step * (slack.steps if self.steps is None else self.steps)
         if expected.dtype.kind in "OU":
             count = (actual != expected).sum()
             return Comparison(f"{count} of {expected.size} strings differ" if count else None)
@@ -64,9 +68,11 @@ class Tolerance:
             error = np.nan_to_num(np.abs(wide - wanted), nan=0, posinf=0)
             if dtypes.is_float(expected.dtype):
                 rtol, atol = self._bounds(wanted, expected.dtype)
-                wrong = ~np.isclose(wide, wanted, rtol, atol + self.steps * step, True)
+                wrong = ~np.isclose(wide, wanted, rtol, atol + rounding, True)
+                if slack.is_noisy and self.rtol is self.atol is None and _is_noise(error, wanted):
+                    wrong &= ~(np.isfinite(wide) & np.isfinite(wanted))
             else:
-                wrong = error > self.steps * step if step else actual != expected
+                wrong = error > rounding if step else actual != expected
         largest = float(error.max(initial=0))
         in_steps = largest / step if step else None
         if not wrong.any():
@@ -86,6 +92,12 @@ class Tolerance:
             return rtol, self.atol
         magnitudes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
         return rtol, NOISE + (rtol * float(np.median(magnitudes)) if magnitudes.size else 0)
+
+
+def _is_noise(error: np.ndarray, expected: np.ndarray) -> bool:
+    return bool(
+        np.linalg.norm(error) <= RMS_NOISY * np.linalg.norm(expected[np.isfinite(expected)])
+    )
 
 
 def _describe(value: Any) -> str:

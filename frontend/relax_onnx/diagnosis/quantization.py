@@ -1,4 +1,7 @@
-"""The quantization step of a model's outputs."""
+"""How far quantization lets two right engines differ."""
+
+from collections.abc import Container
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -6,36 +9,53 @@ import onnx
 from relax_onnx.loading import Model
 from relax_onnx_passes.dialect.graph import initializers
 
+MAX_STEPS = 4  # a value that rounds the other way moves all that follows, but seldom further
+
 # Operators whose result is off by no more than their first input is.
 _NO_GAIN = {
     *"Cast Flatten Gather Identity Reshape Slice Squeeze Transpose Unsqueeze".split(),
     *"Clip MaxPool Relu Sigmoid Softmax Tanh".split(),
 }
+_INT8_ACTIVATIONS = 4  # MatMulNBits's accuracy_level
 
 
-def output_steps(model: Model) -> dict[str, float]:
-    """For each output that was quantized on its way, the distance between two levels."""
+@dataclass(frozen=True)
+class Slack:
+    step: float = 0  # the distance between two levels, if the output is quantized
+    steps: int = 0  # one for each rounding on the way, up to `MAX_STEPS`
+    is_noisy: bool = False  # activations are quantized with scales that depend on the data
+
+
+def slack_of_outputs(model: Model) -> list[Slack]:
     graph = model.proto.graph
     producers = {name: node for node in graph.node for name in node.output if name}
     stored = initializers(graph)
     for node in graph.node:
         if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t"):
             stored[node.output[0]] = node.attribute[0].t
-    steps = {}
-    for output in graph.output:
-        name = output.name
+
+    def may_flip(node: onnx.NodeProto) -> bool:
+        """A fed or stored value rounds the same way in every engine."""
+        if node.op_type == "QuantizeLinear":
+            return node.input[0] in producers
+        return node.op_type.startswith("QLinear") or node.op_type == "QGemm"
+
+    def step(name: str) -> float:
         for _ in producers:  # bounded, since a bad graph may have a cycle
             if name not in producers or producers[name].op_type not in _NO_GAIN:
                 break
             name = producers[name].input[0]
         last = producers.get(name, onnx.NodeProto())
-        if _rounds(last):
-            steps[output.name] = 1.0
-        elif last.op_type == "DequantizeLinear" and last.input[1] in stored:
-            if last.input[0] in producers:  # a fed or stored integer cannot round another way
-                steps[output.name] = float(np.abs(model.read(stored[last.input[1]])).max(initial=0))
-    return steps
+        if last.op_type == "DequantizeLinear" and last.input[1] in stored:
+            return float(np.abs(model.read(stored[last.input[1]])).max(initial=0))
+        return float(may_flip(last))
+
+    steps = min(sum(map(may_flip, graph.node)), MAX_STEPS)
+    is_noisy = any(_is_noisy(node, producers) for node in graph.node)
+    return [Slack(step(output.name), steps, is_noisy) for output in graph.output]
 
 
-def _rounds(node: onnx.NodeProto) -> bool:
-    return node.op_type == "QuantizeLinear" or node.op_type.startswith("QLinear")
+def _is_noisy(node: onnx.NodeProto, computed: Container[str]) -> bool:
+    if node.op_type == "MatMulNBits":
+        return any(a.name == "accuracy_level" and a.i == _INT8_ACTIVATIONS for a in node.attribute)
+    return node.op_type.startswith("DynamicQuantize") and node.input[0] in computed

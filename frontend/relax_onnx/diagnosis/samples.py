@@ -17,6 +17,7 @@ LENGTH = 16
 IMAGE_SIDE = 224
 SAMPLE_RATE = 16000
 
+_TABLES = {"Gather": 0, "GatherBlockQuantized": 2}  # the input that has a row for each index
 _KEEP_VALUES = {"Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
 
 
@@ -80,6 +81,8 @@ class _Sizer:
             return self._length
         if "batch" in name or (axis == 0 and len(shape) > 1):
             return 1
+        if (len(shape), axis) == (3, 1) and re.fullmatch(r"state|[hc]0?", port.name):
+            return 1  # a recurrent state has its batch second
         if len(shape) == 4:
             is_channel = "channel" in name or (axis == 1 and shape[3] != 3)
             return 3 if is_channel else max(IMAGE_SIDE, self._length)
@@ -152,9 +155,10 @@ def _table_sizes(graph: onnx.GraphProto) -> dict[str, int]:
     )
     sizes: dict[str, int] = {}
     for node in graph.node:
-        if node.op_type == "Gather" and len(node.input) == 2 and node.input[0] in shapes:
-            table, indices = shapes[node.input[0]], node.input[1]
-            axis = next((a.i for a in node.attribute if a.name == "axis"), 0)
+        place = _TABLES.get(node.op_type)
+        if place is not None and len(node.input) > max(place, 1) and node.input[place] in shapes:
+            table, indices = shapes[node.input[place]], node.input[1]
+            axis = next((a.i for a in node.attribute if a.name in ("axis", "gather_axis")), 0)
             rows = max(table[axis], 1) if -len(table) <= axis < len(table) else 1
             flow.add_node(indices)
             for name in {indices, *nx.ancestors(flow, indices)}:

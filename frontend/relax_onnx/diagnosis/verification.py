@@ -9,7 +9,7 @@ import onnx
 from relax_onnx.diagnosis.comparison import Comparison, Tolerance
 from relax_onnx.diagnosis.cutting import Case, Cutter
 from relax_onnx.diagnosis.engines import Engine
-from relax_onnx.diagnosis.quantization import output_steps
+from relax_onnx.diagnosis.quantization import slack_of_outputs
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,7 @@ def attempt(engine: Engine, case: Case, tolerance: Tolerance) -> Outcome:
     except Exception as error:  # any failure of the engine under test is a result
         return Outcome({}, str(error).strip() or type(error).__name__)
     names = [value.name for value in case.model.proto.graph.output]
-    steps = output_steps(case.model)
-    comparisons = map(tolerance.compare, actual, case.expected, (steps.get(n, 0) for n in names))
+    comparisons = map(tolerance.compare, actual, case.expected, slack_of_outputs(case.model))
     return Outcome(dict(zip(names, comparisons)))
 
 
