@@ -49,10 +49,10 @@ class Program:
             raise OnnxError(f"the model cannot run here: {obstacle}")
         with _machine_lock:
             if self._gpu is None:
-                return self._new_cpu_machine()
+                return self._new_cpu_machine(for_instrument)
             return relax.VirtualMachine(self.module, self._gpu).module
 
-    def _new_cpu_machine(self) -> tvm_ffi.Module:
+    def _new_cpu_machine(self, for_instrument: bool) -> tvm_ffi.Module:
         machine = self.module["vm_load_executable"]()
         # A VM takes each function from the first import that has it, and only then from TVM.
         code = list(machine.imports)
