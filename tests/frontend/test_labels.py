@@ -77,7 +77,7 @@ def test_results_can_be_compared_and_written(session, tmp_path):
     labels, chances = results = session.run(None, FEEDS)
     compare = Tolerance().compare
     assert compare(results, ort(model(PIPELINE), FEEDS)).problem is None
-    assert "strings differ" in compare(labels[::-1], labels).problem
+    assert "strings differ" in compare(np.roll(labels, 1), labels).problem
     assert "differ" in compare(chances[::-1], chances).problem
     arrays.write(tmp_path / "out.npz", {"label": labels, "p": chances})
     written = np.load(tmp_path / "out.npz")

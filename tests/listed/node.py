@@ -1,11 +1,11 @@
 import numpy as np
 from onnx import helper, numpy_helper
 
-from support import check, ort
+from support import check, ort, tuned
 
 
 class Node:
-    """Its input at `fed` is fed, with named dims. `imports` is the opset of its own domain."""
+    """Its input at `fed` is fed, with a named first dim. `imports` is the opset of its own domain."""
 
     def __init__(
         self, op, *inputs, fed=0, outputs=1, imports=1, witness=ort, atol=1e-5, **attributes
@@ -23,7 +23,7 @@ class Node:
         names = ["" if value is None else f"x{i}" for i, value in enumerate(self.inputs)]
         arrays = {name: np.asarray(value) for name, value in zip(names, self.inputs) if name}
         x = arrays.pop(fed := names[self.fed])
-        dims = [f"d{axis}" for axis in range(x.ndim)]
+        dims = ["n", *x.shape[1:]][: x.ndim]
         results = [f"y{i}" for i in range(self.outputs)]
         graph = helper.make_graph(
             [
@@ -39,8 +39,8 @@ class Node:
         opsets = [helper.make_opsetid(*item) for item in {"": 21, domain: self.imports}.items()]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10), {fed: x}
 
-    def check(self):
-        check(*self.model(), witness=self.witness, atol=self.atol)
+    def check(self, paths=(tuned,)):
+        check(*self.model(), paths=paths, witness=self.witness, atol=self.atol)
 
 
 def codes(*shape, dtype=np.uint8, seed=0):

@@ -39,7 +39,7 @@ def test_packed_weights_stay_packed():
 def test_an_index_beyond_the_table_is_refused():
     run = tuned(gather(codes(5, 24), random(5, 3)).model()[0])
     with pytest.raises(OnnxError, match="index is out of range"):
-        run({"x1": np.int64([[5]])})
+        run({"x1": np.int64([[0, 5, 1]])})
 
 
 def test_scales_must_fit_the_blocks():

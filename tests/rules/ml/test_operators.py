@@ -3,12 +3,17 @@ import pytest
 
 from listed.ml import COUNTS, LINEAR, PREPROCESSING, TREES, X, ml
 from relax_onnx import OnnxError
-from support import tuned
+from support import plain, tuned
 
 
 @pytest.mark.parametrize("node", [*PREPROCESSING, *LINEAR, *TREES], ids=repr)
 def test_agrees_with_a_witness(node):
     node.check()
+
+
+@pytest.mark.parametrize("node", [PREPROCESSING[-1], LINEAR[-2], TREES[3]], ids=repr)
+def test_procedures_build_with_plain_tvm(node):
+    node.check([plain])
 
 
 @pytest.mark.parametrize(
