@@ -83,7 +83,9 @@ def microsoft_causal_conv(
     channels_last: Literal[0] = 0,
     state_window: Literal[0] = 0,
 ) -> Any:
-    """Limit: one spatial axis, channels first, and none of the attributes that need CUDA."""
+    """Limit: one spatial axis, channels first, and none of the attributes that need CUDA:
+    state_length, state_update_capacity, state_channels_last, input_channels, input_channel_offset.
+    """
     return node(
         "CausalConvWithState", 29, *inputs, outputs=2, activation=activation, dilation=dilation
     )
