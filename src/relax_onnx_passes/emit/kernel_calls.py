@@ -69,7 +69,7 @@ def uninitialized(shape: Shape, dtype: np.dtype) -> relax.Var:
 def from_scalars(array: np.ndarray, dtype: np.dtype) -> relax.Var:
     """A real tensor that holds an object array's scalars."""
     stored = dtypes.carrier(dtype)
-    if array.size == 1:
+    if array.size == 1 and not _has_hard_division(array.flat[0]):
         kernel = formula_kernel([], spatial_axes(array.shape), sc.cast(array.flat[0], stored))
     else:  # a chain of selects would take TVM exponential time
         y = loops.Buffer(array.shape, stored, "y")
@@ -78,3 +78,9 @@ def from_scalars(array: np.ndarray, dtype: np.dtype) -> relax.Var:
                 y[index] = item
         kernel = serial_kernel([y], statements)
     return call(kernel, [], [(array.shape, dtype)])[0]
+
+
+def _has_hard_division(value: Scalar) -> bool:
+    """Fused into its readers, a division by a dim or by a negative number can take TVM a minute."""
+    divisions = sc.find(value, (tirx.FloorDiv, tirx.FloorMod))
+    return any(not isinstance(x.b, tirx.IntImm) or x.b.value < 0 for x in divisions)

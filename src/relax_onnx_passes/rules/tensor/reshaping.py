@@ -63,6 +63,11 @@ def reshape_with_attribute(x: Value, *, shape: list[int], consumed_inputs: objec
 
 @lower("Reshape", 5, 25, widen=False)
 def reshape(x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+    """A 0 copies the input's dim, unless `allowzero`, and a -1 takes what is left.
+
+    Limit: a shape of dynamic length has at most 8 elements. A size that is taken from another
+    dim must not be 0 where that would copy a non-zero one.
+    """
     target = shape.ints()
     if not allowzero:
         target = [_copy_if_zero(dim, x, axis) for axis, dim in enumerate(target)]

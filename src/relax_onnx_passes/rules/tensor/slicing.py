@@ -26,7 +26,10 @@ def concat_with_default_axis(*inputs: Value, axis: int = 1) -> Value:
 
 @lower("Concat", 4, 13, widen=False)
 def concat(*inputs: Tensor, axis: int) -> Tensor:
-    """An input of length 0 along `axis` may have any other dims, as in ONNX Runtime."""
+    """An input of length 0 along `axis` may have any other dims, as in ONNX Runtime.
+
+    Limit: where only an empty input fixes a dim, the other inputs must have that size.
+    """
     joined = op.concat(_fitted(inputs, axis), axis)
     is_shape = joined.ndim == 1 and joined.dtype == np.int64 and dims.is_static(joined.size)
     if is_shape and joined not in inputs and any(x.known is not None for x in inputs):
