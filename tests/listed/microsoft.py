@@ -83,6 +83,7 @@ FUSED = [
 ]
 
 QLINEAR = [
+    ms("QLinearAveragePool", codes(9, 8, 2, 2), *U8, *U8, kernel_shape=[2, 2]),
     ms("QLinearSigmoid", codes(4, 64), *U8, f32(1 / 256), None),
     ms("QLinearSigmoid", codes(4, 64, dtype=i8), *I8, f32(1 / 256), i8(-128)),
     ms("QLinearLeakyRelu", codes(4, 64), *U8, *OUT_U8, alpha=0.1),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from relax_onnx_passes.emit import dims
 from relax_onnx_passes.errors import OnnxError
 from relax_onnx_passes.rewrite.sweep import node
 from relax_onnx_passes.rules.microsoft.fused import embedding_rows, mask_lengths
@@ -114,6 +115,13 @@ def qlinear_average_pool(
     channels_last: int = 0,
     **window: Any,
 ) -> Tensor:
+    size, kernel = (x.shape[1:-1] if channels_last else x.shape[2:]), window.get("kernel_shape", ())
+    is_padded = any(window.get("pads", ())) or window.get("auto_pad", "").startswith("SAME")
+    if dims.identical(size, tuple(kernel)) and not is_padded:  # which rounds ties differently
+        zeros = (op.constant(0, x.dtype) if zero is None else zero for zero in (x_zero, y_zero))
+        operands = (x, x_scale, next(zeros), y_scale, next(zeros))
+        pool = "com.microsoft.QLinearGlobalAveragePool"
+        return node(pool, 1, *operands, channels_last=channels_last)
     y = node("AveragePool", 19, _real(_channels_first(x, channels_last), x_scale, x_zero), **window)
     # It rounds after adding the zero point, which decides ties.
     offset = 0 if y_zero is None else y_zero.reshape(()).astype(np.float32)
