@@ -130,7 +130,7 @@ def simplified_layer_normalization(
     wide = op.widened(x)
     axes = range(dims.axis(axis, x.ndim), x.ndim)
     inverse = 1 / op.sqrt(op.reduce_mean(wide * wide, axes, keepdims=True) + epsilon)
-    y = wide * inverse * op.broadcastable(scale.astype(wide.dtype), x.shape)
+    y = node("RMSNormalization", 23, wide, scale.astype(wide.dtype), axis=axis, epsilon=epsilon)
     return y.astype(scale.dtype), inverse.astype(dtypes.from_code(stash_type))
 
 

@@ -113,7 +113,9 @@ def spelled_out_attention(match: Match) -> Tensor | None:
     if bias is not None:
         bias = _with_heads(op.expand_dims(bias, *range(q.ndim - bias.ndim)))
     operands = _with_heads(q), _with_heads(k), _with_heads(v), bias
-    y = attend(*operands, scale=scale, softcap=softcap, zero_for_nan=repaired in match)
+    y = attend(
+        *operands, scale=scale, softcap=softcap, zero_for_nan=repaired in match, spelled_out=True
+    )
     return y.reshape([*q.shape[:-1], v.shape[-1]])
 
 

@@ -97,10 +97,16 @@ def _attention(
     scale: float,
     softcap: float,
     zero_for_nan: bool,
+    spelled_out: bool,
 ) -> Tensor | None:
     is_plain = all(limit is None for limit in limits) and not softcap and not zero_for_nan
     if not is_plain or not dims.is_static(q.shape[1], k.shape[1]):
         return None
+    is_half = q.dtype == np.float16 and (bias is None or bias.dtype == q.dtype)
+    if spelled_out and is_half and dims.same(q.shape[1], k.shape[1]):
+        # As the file has it: cuBLAS, which takes float16 products, has no attention.
+        scores = q @ k.transpose(0, 1, 3, 2) * scale
+        return op.softmax(scores if bias is None else scores + bias, -1) @ v
     by_position = [x.transpose(0, 2, 1, 3).expr for x in (q, k, v)]
     factor = tirx.FloatImm("float32", scale)
     if bias is None:

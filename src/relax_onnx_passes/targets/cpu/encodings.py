@@ -100,17 +100,18 @@ class Blocks(Encoding):
         return tuple(np.dtype(t).itemsize for t in (self.scale_type, self.zero_type) if t)
 
     def decode(self, at: Pointer, header: list[Pointer], lanes: int) -> Iterator[Scalar]:
-        words, rest = (
-            loops.let(_load(at, "int32", lanes)),
-            vectors.splat(32 - self.bits, lanes, "int32"),
-        )
+        # A code is read at the top of its word, since a mask is cheaper than a second shift.
+        words, unit = loops.let(_load(at, "int32", lanes)), 1 << (32 - self.bits)
         for k in range(self.steps):
             top = words << vectors.like(words, 32 - self.bits * (k + 1))
-            codes = vectors.convert(top >> rest, "float32")
-            yield codes - _floats(header[1], self.zero_type, lanes) if self.zero_type else codes
+            codes = vectors.convert(top & vectors.like(words, -unit), "float32")
+            if self.zero_type:
+                codes -= _floats(header[1], self.zero_type, lanes) * vectors.like(codes, unit)
+            yield codes
 
     def factor(self, header: list[Pointer], lanes: int) -> Scalar:
-        return _floats(header[0], self.scale_type, lanes)
+        scales = _floats(header[0], self.scale_type, lanes)
+        return scales * vectors.like(scales, 2.0 ** (self.bits - 32))
 
 
 class _Chunk:
@@ -184,7 +185,7 @@ def multiply_encoded(
             totals = [[vectors.Register(zero) for _ in range(tile.vectors)] for _ in rows]
             with loops.loop(chunks) as number:
                 chunk = _Chunk(data, panel * chunks + number, groups, tile, form)
-                sums = Sums(tile, height)
+                sums = Sums(tile, height, chains=4)  # decoding needs the other registers
                 with loops.loop(groups) as group:
                     for line in range(0, form.group_size * tile.width, _LINE_BYTES):
                         (chunk.group(group) + _PREFETCH_BYTES + line).prefetch()

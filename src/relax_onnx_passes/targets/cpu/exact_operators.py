@@ -163,6 +163,7 @@ def _attention(
     scale: float,
     softcap: float,
     zero_for_nan: bool,
+    spelled_out: bool,
 ) -> Node:
     def logit(kernel: Kernel, score: Scalar, index: Shape) -> Scalar:
         score = loops.let(score * sc.opaque(sc.as_expr(scale)))

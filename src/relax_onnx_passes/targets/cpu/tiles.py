@@ -63,10 +63,10 @@ class Tile:
 class Sums:
     """The accumulators of some rows. Few rows get several sets, which take turns."""
 
-    def __init__(self, tile: Tile, height: int) -> None:
+    def __init__(self, tile: Tile, height: int, chains: int = _CHAINS) -> None:
         self._tile, self._turn = tile, 0
         is_float = tile.arithmetic.total.startswith("float")
-        sets = max(1, min(_UNROLL, _CHAINS // (height * tile.vectors))) if is_float else 1
+        sets = max(1, min(_UNROLL, chains // (height * tile.vectors))) if is_float else 1
         zero = vectors.splat(0, tile.lanes, tile.arithmetic.total)
         self._sets = [
             [[Register(zero) for _ in range(tile.vectors)] for _ in range(height)]
