@@ -151,3 +151,12 @@ def test_a_kernel_of_several_stages_still_runs_in_parallel():
     mod = OptimizeForCPU()(builder.get())
     assert "T.parallel" in mod.script()
     assert_same(build(mod)(x), [x - np.log(np.exp(x).sum(-1, keepdims=True))])
+
+
+@pytest.mark.parametrize("channels, filters", [(35, 21), (136, 136)])
+def test_fewer_multiplications_spread_no_nan(channels, filters):
+    graph = f"(float[N,{channels},H,W] x) => (y) {{ y = Conv <pads = [1,0,1,2]> (x, w, b) }}"
+    model = with_weights(graph, w=(filters, channels, 3, 3), b=(filters,))
+    images = [random(n, channels, h, w) for n, h, w in [(1, 1, 1), (2, 13, 22), (1, 9, 9)]]
+    images[2][0, 3, 1, 1], images[2][0, 5, 6, 7] = np.nan, np.inf
+    check(model, *({"x": x} for x in images), paths=[tuned], atol=5e-5)

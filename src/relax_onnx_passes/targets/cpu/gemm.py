@@ -94,7 +94,7 @@ class Gemm(Node):
             _either(is_few, decoding, decoded)
             self._finish(kernel, store, batch, table, block * stride, sums, stride)
 
-        bands = _bands(tile_count, _BLOCK_TILES // (2 if weights.is_staged else 1))
+        bands = bands_of(tile_count, _BLOCK_TILES // (2 if weights.is_staged else 1))
         if weights.is_staged:
             with kernel.tasks([*self.batch, bands, blocks], work) as task:
                 batch, (band, block) = task[:-2], task[-2:]
@@ -195,7 +195,7 @@ def _table(values: list[Dim]) -> Pointer:
     return table
 
 
-def _bands(tile_count: Dim, most: int) -> Dim:
+def bands_of(tile_count: Dim, most: int) -> Dim:
     """How many runs of at most so many tiles to make: one, or an even number."""
     even = sc.ceildiv(tile_count, 2 * most) * 2
     return dims.simplify(sc.select(tile_count <= most, 1, even))

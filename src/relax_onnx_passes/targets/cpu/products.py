@@ -3,7 +3,7 @@
 from tvm import tirx
 
 from relax_onnx_passes.emit import dims
-from relax_onnx_passes.targets.cpu import softmax_fusion, weights
+from relax_onnx_passes.targets.cpu import softmax_fusion, weights, winograd
 from relax_onnx_passes.targets.cpu.arithmetic import Arithmetic
 from relax_onnx_passes.targets.cpu.convolution import Dense, Window, as_matrices
 from relax_onnx_passes.targets.cpu.depthwise import Depthwise, is_depthwise
@@ -39,6 +39,8 @@ def convolution(
     if is_depthwise(filters, groups, machine):
         return Depthwise(image, filters, window, shape)
     tile = Tile.choose(machine, Arithmetic.plain(image.dtype), shape[1] // groups)
+    if filters.value is not None and (side := winograd.side_for(filters, window, groups)):
+        return winograd.Winograd(image, filters.value, window, side, shape, tile)
     packed = weights.of_floats(as_matrices(filters, groups), tile, filters.is_widened)
     return Dense(image, packed, window, groups, shape)
 

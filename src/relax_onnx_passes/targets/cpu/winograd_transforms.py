@@ -1,0 +1,146 @@
+"""Winograd's transforms for 3 by 3 filters, which give squares of `side` by `side` outputs.
+
+They evaluate polynomials at a few points and at infinity. In memory, a transformed square is one
+plane of channels for each of its `(side + 2) ** 2` positions.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from relax_onnx_passes.targets.cpu import vectors
+from relax_onnx_passes.targets.cpu.routines import routine
+from relax_onnx_passes.targets.cpu.vectors import Pointer
+from relax_onnx_passes.tir import loops
+from relax_onnx_passes.tir import scalar as sc
+from relax_onnx_passes.tir.scalar import Dim, Scalar
+
+# Points whose powers stay near 1 round less than the usual 1 and 2.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+
+
+def _others(side: int) -> list[np.ndarray]:
+    """For each point, the polynomial that is zero at all the others."""
+    return [np.poly([q for q in _POINTS[side] if q != p]) for p in _POINTS[side]]
+
+
+def transformed_filters(filters: np.ndarray, side: int) -> np.ndarray:
+    """`[filter, channel, 3, 3]` as `[position, channel, filter]`."""
+    rows = [p ** np.arange(3.0) / np.polyval(f, p) for p, f in zip(_POINTS[side], _others(side))]
+    matrix = np.array([*rows, [0, 0, 1]])
+    taps = filters.transpose(2, 3, 1, 0).reshape(9, -1)
+    return (np.kron(matrix, matrix) @ taps).astype(np.float32).reshape(-1, *filters.shape[1::-1])
+
+
+def _input_matrix(side: int) -> np.ndarray:
+    return np.array([*([*f[::-1], 0] for f in _others(side)), np.poly(_POINTS[side])[::-1]])
+
+
+def _output_matrix(side: int) -> np.ndarray:
+    return np.array([[*(p**i for p in _POINTS[side]), i == side - 1] for i in range(side)])
+
+
+def _apply(matrix: np.ndarray, items: Sequence[Scalar], to: Callable[[int], Pointer]) -> None:
+    items = [*map(loops.let, items)]
+    for position, row in enumerate(matrix):
+        terms = sorted(((float(c), x) for c, x in zip(row, items) if c), key=lambda t: t[0] != 1)
+        total = None
+        for factor, x in terms:
+            term = x if factor == 1 else x * vectors.like(x, factor)
+            total = term if total is None else term + total
+        to(position).store(total)
+
+
+@routine
+def transform_input(
+    image: Pointer,
+    top: Dim,
+    left: Dim,
+    height: Dim,
+    width: Dim,
+    line_pitch: Dim,
+    pixel_pitch: Dim,
+    channels: Dim,
+    out: Pointer,
+    plane: Dim,
+    *,
+    side: int,
+    lanes: int,
+) -> None:
+    """The square from `top` and `left`, which may reach outside. `out` holds whole vectors."""
+    size, matrix, steps = side + 2, _input_matrix(side), sc.ceildiv(channels, lanes)
+    lines = [loops.let(sc.clamp(top + i, 0, height - 1) * line_pitch) for i in range(size)]
+    with loops.loop(size) as j:
+        column = loops.let(sc.clamp(left + j, 0, width - 1) * pixel_pitch)
+        inside = (
+            sc.all_of(sc.within(top + i, height), sc.within(left + j, width)) for i in range(size)
+        )
+        masks = [loops.let(sc.select(x, sc.as_expr(-1, "int32"), 0)) for x in inside]
+        with loops.loop(steps) as step:
+            c = loops.let(sc.minimum(step * lanes, channels - lanes))
+            pixels = (
+                vectors.bits_as((image + at + column + c).load(lanes), "int32") for at in lines
+            )
+            kept = (pixel & vectors.splat(mask, lanes) for pixel, mask in zip(pixels, masks))
+            floats = [vectors.bits_as(x, "float32") for x in kept]
+            _apply(matrix, floats, lambda i: out + (i * size + j) * plane + c)
+    with loops.grid([size, steps]) as (i, step):
+        row = (out + i * size * plane + step * lanes).fixed()
+        _apply(
+            matrix, [(row + j * plane).load(lanes) for j in range(size)], lambda j: row + j * plane
+        )
+
+
+@routine
+def transform_output(
+    sums: Pointer, plane: Dim, channels: Dim, out: Pointer, probe: Pointer, *, side: int, lanes: int
+) -> None:
+    """`out` is [side, side, channels]. `probe` gets the sum of it all; `sums` is overwritten."""
+    size, matrix, steps = side + 2, _output_matrix(side), channels // lanes
+    with loops.grid([size, steps]) as (j, step):
+        column = (sums + j * plane + step * lanes).fixed()
+        items = [(column + i * size * plane).load(lanes) for i in range(size)]
+        _apply(matrix, items, lambda i: column + i * size * plane)
+    total = vectors.Register(vectors.splat(0.0, lanes))
+    with loops.grid([side, steps]) as (i, step):
+        row = (sums + i * size * plane + step * lanes).fixed()
+        pixels = [out + (i * side + j) * channels + step * lanes for j in range(side)]
+        _apply(matrix, [(row + j * plane).load(lanes) for j in range(size)], pixels.__getitem__)
+        first, *others = (pixel.load(lanes) for pixel in pixels)
+        total.value = sum(others, first) + total.value
+    (parts := vectors.on_stack(lanes, "float32")).store(total.value)
+    probe[0] = sum((parts[lane] for lane in range(1, lanes)), parts[0])
+
+
+@routine
+def convolve_directly(
+    image: Pointer,
+    top: Dim,
+    left: Dim,
+    height: Dim,
+    width: Dim,
+    line_pitch: Dim,
+    pixel_pitch: Dim,
+    channels: Dim,
+    filters: Pointer,
+    filter_pitch: Dim,
+    count: Dim,
+    out: Pointer,
+    *,
+    side: int,
+    lanes: int,
+) -> None:
+    """The same square for `count` filters `[3, 3, channel, filter]`, by the definition."""
+    with loops.grid([side * side, count // lanes]) as (pixel, step):
+        total = vectors.Register(vectors.splat(0.0, lanes))
+        with loops.loop(9) as tap:
+            y, x = (
+                loops.let(top + pixel // side + tap // 3),
+                loops.let(left + pixel % side + tap % 3),
+            )
+            with loops.when(sc.all_of(sc.within(y, height), sc.within(x, width))):
+                with loops.loop(channels) as c:
+                    value = vectors.splat(image[y * line_pitch + x * pixel_pitch + c], lanes)
+                    at = filters + (tap * channels + c) * filter_pitch + step * lanes
+                    total.value = value * at.load(lanes) + total.value
+        (out + pixel * count + step * lanes).store(total.value)
