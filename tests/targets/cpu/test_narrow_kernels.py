@@ -80,6 +80,16 @@ def test_integer_convolution_is_exact(compile_for, x_type, channels, filters, gr
     assert_same(compile_for(model).run(None, feeds), reference(model, feeds))
 
 
+def test_a_few_large_weights_do_not_saturate():
+    """Most pairs suit the product of bytes that saturates. The others must not go through it."""
+    rng = np.random.default_rng(0)
+    w = rng.integers(-60, 60, (40, 30, 3, 3)).astype("i1")
+    w[3, 4:6, 1, 2], w[35, 28:, 2, 0], w[36, :2, 0, 0] = 127, -128, 65
+    x = np.where(rng.random((1, 30, 5, 9)) < 0.9, 255, 0).astype("u1")
+    model, feeds = node_model("ConvInteger", [x, w, np.uint8(3)], form="symbolic", pads=[1] * 4)
+    check(model, feeds, witness=reference, paths=[tuned])
+
+
 @pytest.mark.parametrize("name", TARGETS)
 def test_integer_product_uses_the_targets_instruction(name):
     target, instruction = TARGETS[name]

@@ -19,6 +19,8 @@ class Arithmetic:
     right: str
     intrinsic: str | None = None  # LLVM's name; without one, the step is spelled out
     accumulates: bool = True  # whether the intrinsic takes the total
+    # For an intrinsic that only sums pairs, to a saturated int16: the one that sums those sums.
+    widening: str | None = None
 
     @staticmethod
     def plain(dtype: str) -> Arithmetic:
@@ -43,6 +45,10 @@ class Arithmetic:
             return total
         operands = (vectors.bits_as(left, self.left), vectors.bits_as(right, self.right))
         dtype, name = vectors.type_of(total), f"llvm.{self.intrinsic}"
+        if self.widening:
+            ones = vectors.splat(1, 2 * vectors.lanes_of(total), "int16")
+            sums = tirx.call_llvm_pure_intrin(vectors.type_of(ones), name, *operands)
+            return total + tirx.call_llvm_pure_intrin(dtype, f"llvm.{self.widening}", sums, ones)
         if self.accumulates:
             return tirx.call_llvm_pure_intrin(dtype, name, total, *operands)
         return total + tirx.call_llvm_pure_intrin(dtype, name, *operands)

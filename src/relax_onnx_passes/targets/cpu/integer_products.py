@@ -1,9 +1,10 @@
 """Products and convolutions of 8-bit codes. Their int32 sums are exact on every instruction set.
 
-With a dot product of bytes, the codes are multiplied as they are, and the zero point's share is
-taken off afterwards. Without one, both sides are centered and multiplied as pairs of int16.
+Where a product of bytes is exact, the codes are multiplied as they are, and the zero point's share
+is taken off afterwards. Elsewhere both sides are centered and multiplied as pairs of int16.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,7 @@ from relax_onnx_passes.targets.cpu.graph import Node
 from relax_onnx_passes.targets.cpu.machine import Machine
 from relax_onnx_passes.targets.cpu.pointwise import constant, converted, elementwise, padded_to
 from relax_onnx_passes.targets.cpu.tiles import Tile
+from relax_onnx_passes.targets.cpu.weights import Weights
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Scalar, Shape
 
@@ -44,8 +46,20 @@ class _Constants:
             codes, zeros = centered.astype(np.int8), np.zeros_like(zeros)
         return _Constants(codes, zeros)
 
-    def arithmetic(self, machine: Machine) -> Arithmetic:
-        return machine.pairs if self.zeros.any() else machine.quads or machine.pairs
+    def packed(
+        self, machine: Machine, groups: int, as_matrices: Callable[[np.ndarray], np.ndarray]
+    ) -> Weights:
+        """For the fastest arithmetic that is exact on these weights."""
+        columns = len(self.codes) // groups
+        if (quads := machine.quads) and not self.zeros.any():
+            tile, matrices = Tile.choose(machine, quads, columns), as_matrices(self.in_groups(4))
+            if not quads.widening:
+                return weights.packed_bytes(matrices, tile)
+            if found := weights.without_saturation(matrices, tile):
+                return found
+        matrices = as_matrices(self.in_groups(2))
+        zeros = self.zeros.reshape(*matrices.shape[:-2], columns)
+        return weights.of_pairs(matrices, zeros, Tile.choose(machine, machine.pairs, columns))
 
     @property
     def sums(self) -> np.ndarray:
@@ -66,10 +80,8 @@ def matmul(
 ) -> Node:
     assert b.value is not None
     known = _Constants.of(b.value.T, b_zero)
-    arithmetic = known.arithmetic(machine)
-    tile = Tile.choose(machine, arithmetic, shape[-1])
-    left, zero = _operand(a, a_zero, arithmetic)
-    right = weights.of_integers(known.in_groups(arithmetic.group).T, known.zeros, tile)
+    right = known.packed(machine, 1, np.transpose)
+    left, zero = _operand(a, a_zero, arithmetic := right.tile.arithmetic)
     left = padded_to(left, len(a.shape) - 1, arithmetic.group)
     return _corrected(Matmul(left, right, shape, False), zero, known, 0)
 
@@ -88,11 +100,8 @@ def convolution(
         floats = constant(_centered(known.codes, known.zeros).astype(np.float32))
         total = converted(Depthwise(image, floats, window, shape, image_zero), "int32")
         return _corrected(total, image_zero, known, pixel_axes)
-    arithmetic = known.arithmetic(machine)
-    tile = Tile.choose(machine, arithmetic, shape[1] // groups)
-    left, zero = _operand(image, image_zero, arithmetic)
-    matrices = matrices_of(known.in_groups(arithmetic.group), groups)
-    right = weights.of_integers(matrices, known.zeros.reshape(groups, -1), tile)
+    right = known.packed(machine, groups, lambda codes: matrices_of(codes, groups))
+    left, zero = _operand(image, image_zero, arithmetic := right.tile.arithmetic)
     left = padded_to(left, 1, arithmetic.group, groups)
     return _corrected(Dense(left, right, window, groups, shape, zero), zero, known, pixel_axes)
 

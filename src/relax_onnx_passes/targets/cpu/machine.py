@@ -6,13 +6,19 @@ import tvm
 
 from relax_onnx_passes.targets.cpu.arithmetic import Arithmetic
 
+_X86_PRODUCTS = {
+    16: ("x86.sse2.pmadd.wd", "x86.ssse3.pmadd.ub.sw.128"),
+    32: ("x86.avx2.pmadd.wd", "x86.avx2.pmadd.ub.sw"),
+    64: ("x86.avx512.pmaddw.d.512", "x86.avx512.pmaddubs.w.512"),
+}
+
 
 @dataclass(frozen=True)
 class Machine:
     vector_bytes: int
     registers: int
     pairs: Arithmetic  # multiplies 16-bit integers, two to a lane
-    quads: Arithmetic | None = None  # multiplies bytes, four to a lane, without saturating
+    quads: Arithmetic | None = None  # multiplies bytes, four to a lane
 
     @staticmethod
     def of(target: tvm.target.Target) -> "Machine":
@@ -31,10 +37,12 @@ class Machine:
             pairs = Arithmetic("int16", "int16", f"x86.avx512.vpdpwssd.{8 * width}")
             quads = Arithmetic("uint8", "int8", f"x86.avx512.vpdpbusd.{8 * width}")
             return Machine(width, registers, pairs, quads)
-        # The byte product that these have, vpmaddubsw, saturates.
-        names = {16: "x86.sse2.pmadd.wd", 32: "x86.avx2.pmadd.wd", 64: "x86.avx512.pmaddw.d.512"}
-        name = names[width] if has("avx2") or width == 16 else None
-        return Machine(width, registers, Arithmetic("int16", "int16", name, accumulates=False))
+        if width == 32 and not has("avx2"):
+            return Machine(width, registers, portable)
+        of_words, of_bytes = _X86_PRODUCTS[width]
+        pairs = Arithmetic("int16", "int16", of_words, accumulates=False)
+        quads = Arithmetic("uint8", "int8", of_bytes, accumulates=False, widening=of_words)
+        return Machine(width, registers, pairs, quads if has("ssse3") else None)
 
     def lanes(self, dtype: str = "float32") -> int:
         """Elements in a vector. Narrower types count as 32 bits, since they mix with floats."""

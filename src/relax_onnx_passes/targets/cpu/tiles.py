@@ -14,6 +14,7 @@ from relax_onnx_passes.targets.cpu import vectors
 from relax_onnx_passes.targets.cpu.arithmetic import Arithmetic
 from relax_onnx_passes.targets.cpu.machine import Machine
 from relax_onnx_passes.targets.cpu.routines import routine
+from relax_onnx_passes.targets.cpu.statements import quotient
 from relax_onnx_passes.targets.cpu.vectors import Pointer, Register
 from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
@@ -142,6 +143,10 @@ def multiply(
     )
 
 
+def _row(at: Pointer, tile: Tile) -> list[Scalar]:
+    return [loops.let((at + v * tile.lanes).load(tile.lanes)) for v in range(tile.vectors)]
+
+
 @routine
 def _multiply(
     left: Pointer,
@@ -172,9 +177,7 @@ def _multiply(
                 columns = (right + panel * panel_stride + tap * length * step_stride).fixed()
 
                 def step(k: Dim) -> None:
-                    at = columns + k * step_stride
-                    loaded = [(at + v * tile.lanes).load(tile.lanes) for v in range(tile.vectors)]
-                    sums.add(rows, k, [*map(loops.let, loaded)])
+                    sums.add(rows, k, _row(columns + k * step_stride, tile))
 
                 with loops.loop(rounds) as i:
                     (upcoming + ((panel * tap_count + tap) * rounds + i) * pace).prefetch()
@@ -183,6 +186,15 @@ def _multiply(
                 if tile.unroll > 1:
                     with loops.loop(length - rounds * tile.unroll) as k:
                         step(rounds * tile.unroll + k)
+            if tile.arithmetic.widening:  # see `weights.without_saturation`
+                extras = (right + panel * panel_stride + tap_count * length * step_stride).fixed()
+                with loops.loop(extras[0]) as extra:
+                    record = (extras + tile.lanes + extra * (tile.lanes + tile.width)).fixed()
+                    tap = quotient(position := sc.cast(record[0], "int64"), length)
+                    at = loops.let(taps[tap] + (position - tap * length) * tile.arithmetic.group)
+                    sums.add(
+                        [left + at + start for start in starts], 0, _row(record + tile.lanes, tile)
+                    )
             for r in range(height):
                 for v in range(tile.vectors):
                     at = out + r * out_stride + panel * tile.width + v * tile.lanes

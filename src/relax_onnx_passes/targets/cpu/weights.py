@@ -24,6 +24,7 @@ from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Shape
 
+_MAX_EXTRA_STEPS = 0.15  # beyond this share, pairs of int16 are faster
 _SMALL = 1 << 15  # elements; fewer are stored as they are multiplied
 
 
@@ -51,6 +52,10 @@ class Packed(Weights):
 
     def panel(self, kernel: Kernel, batch: Shape, number: Dim) -> Pointer:
         return kernel.pointer(self.node, (*broadcast_index(self.node.shape[:-2], batch), number, 0))
+
+    def right(self, data: Pointer, count: Dim) -> Right:
+        stride = self.steps * self.tile.width if self.is_staged else self.node.shape[-1]
+        return Right(data, self.tile.width, stride, count)
 
     @property
     def panel_bytes(self) -> int:
@@ -108,16 +113,45 @@ def packed(matrices: np.ndarray, tile: Tile) -> Packed:
     return Packed(Source(constant), tile, depth, columns)
 
 
-def of_integers(codes: np.ndarray, zeros: np.ndarray, tile: Tile) -> Weights:
-    """`codes - zeros`, for int8 codes whose depth is whole groups, and a zero for each column."""
-    arithmetic, columns = tile.arithmetic, codes.shape[-1]
-    if arithmetic.group == 4 or codes.size < _SMALL:
-        centered = (codes - zeros[..., None, :].astype(np.int16)).astype(arithmetic.right)
-        return packed(_grouped(centered, arithmetic.group), tile)
+def packed_bytes(codes: np.ndarray, tile: Tile) -> Packed:
+    return packed(_grouped(codes, 4), tile)
+
+
+def of_pairs(codes: np.ndarray, zeros: np.ndarray, tile: Tile) -> Weights:
+    """`codes - zeros` as int16, for int8 codes of an even depth, and a zero for each column."""
+    columns = codes.shape[-1]
+    if codes.size < _SMALL:
+        return packed(_grouped(codes - zeros[..., None, :].astype(np.int16), 2), tile)
     form = encodings.Bytes(bool(zeros.any()))
     twice = np.repeat(zeros[..., None, :].astype(np.int16), 2, -2)
     header = [_grouped(twice, 2)] * form.has_zeros
     return _encoded(header, _by_vector(_grouped(codes, 2), tile, form.steps), tile, columns, form)
+
+
+def without_saturation(codes: np.ndarray, tile: Tile) -> Packed | None:
+    """int8 codes for a product that saturates the sum of each pair, unless too many pairs would.
+
+    No bytes can saturate two weights whose sum is within 128 of zero. Of any other pair, the second
+    moves to an extra step. A panel ends in their count, and the position and weights of each.
+    """
+    *_, depth, columns = codes.shape
+    steps, codes = depth // 4, np.array(codes, order="C")
+    firsts, seconds = codes[..., ::2, :], codes[..., 1::2, :]
+    moved = np.zeros_like(codes)
+    np.copyto(moved[..., 1::2, :], seconds, where=abs(firsts.astype(np.int16) + seconds) > 128)
+    main, extra = (
+        np.moveaxis(_panels(_grouped(x, 4), tile), -2, -3) for x in (codes - moved, moved)
+    )
+    is_used = extra.any(-1)
+    counts = is_used.sum(-1)
+    if counts.mean() > _MAX_EXTRA_STEPS * steps:
+        return None
+    positions = np.argsort(~is_used, -1, kind="stable")[..., : counts.max(), None]
+    records = [positions.repeat(tile.lanes, -1), np.take_along_axis(extra, positions, -2)]
+    parts = [main, counts[..., None].repeat(tile.lanes, -1), np.concatenate(records, -1)]
+    flat = [x.reshape(*counts.shape, math.prod(x.shape[counts.ndim :])) for x in parts]
+    panels = np.concatenate(flat, -1, dtype=np.int32)
+    return Packed(Source(dtypes.to_constant(panels)), tile, steps, columns)
 
 
 def of_blocks(
