@@ -1,6 +1,7 @@
 """Digests of what goes into a compile, cheap enough for every start."""
 
 import functools
+import hashlib
 import importlib.util
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,6 @@ from blake3 import blake3
 from google.protobuf.message import Message
 
 from relax_onnx.loading import Model, ModelSource, is_external, load_model
-from relax_onnx_passes import OnnxError
 
 _CHUNK = 1 << 20
 _PACKAGES = ("relax_onnx", "relax_onnx_passes")
@@ -70,10 +70,13 @@ def _add_message(digest: Any, message: Message) -> None:
 
 
 def _add_external_data(digest: Any, model: Model) -> None:
-    for tensor in filter(is_external, model.proto.graph.initializer):
+    tensors = filter(is_external, model.proto.graph.initializer)
+    locations = [e.value for tensor in tensors for e in tensor.external_data if e.key == "location"]
+    for location in dict.fromkeys(locations):
         try:
-            digest.update(model.external_bytes(tensor).data)
-        except OnnxError:  # which the compile raises again, if it needs the tensor
+            with model.locate(location).open("rb") as file:
+                digest.update(hashlib.file_digest(file, blake3).digest())  # type: ignore[arg-type]
+        except (OSError, ValueError):  # which the compile reports, if it needs the data
             digest.update(b"unreadable")
 
 

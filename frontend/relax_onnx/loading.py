@@ -32,7 +32,7 @@ class Model:
         if not is_external(tensor):
             return dtypes.from_proto(tensor)
         assert isinstance(tensor, onnx.TensorProto)
-        dtype, data = dtypes.from_code(tensor.data_type), self.external_bytes(tensor)
+        dtype, data = dtypes.from_code(tensor.data_type), self._external_bytes(tensor)
         if dtypes.bits(dtype) >= 8:
             return data.view(dtype).reshape(tuple(tensor.dims))
         packed = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, name=tensor.name)
@@ -42,15 +42,15 @@ class Model:
     def embed(self, tensor: onnx.TensorProto) -> None:
         """Move a tensor's external data, if it has any, into the tensor."""
         if is_external(tensor):
-            tensor.raw_data = self.external_bytes(tensor).tobytes()
+            tensor.raw_data = self._external_bytes(tensor).tobytes()
             tensor.ClearField("external_data")
             tensor.ClearField("data_location")
 
-    def external_bytes(self, tensor: onnx.TensorProto) -> np.ndarray:
+    def _external_bytes(self, tensor: onnx.TensorProto) -> np.ndarray:
         fields = {entry.key: entry.value for entry in tensor.external_data}
         location = fields.get("location", "")
         try:
-            file = self._locate(location)
+            file = self.locate(location)
             size = -(-math.prod(tensor.dims) * dtypes.bits(dtypes.from_code(tensor.data_type)) // 8)
             offset, length = int(fields.get("offset", 0)), int(fields.get("length", 0)) or size
             if min([offset, *tensor.dims]) < 0 or length != size:
@@ -67,7 +67,8 @@ class Model:
                 f"from its external data {location!r}: {_reason(error)}"
             ) from None
 
-    def _locate(self, location: str) -> Path:
+    def locate(self, location: str) -> Path:
+        """The file of external data. Raises `ValueError` if it is absent or out of bounds."""
         if self.path is None:
             raise ValueError("a model in memory has no folder; pass the model's path instead")
         file = (self.path.parent / location).resolve()

@@ -127,7 +127,10 @@ def read(file: IO[bytes], known: weights.Store, key: str | None = None) -> list[
             raise ValueError
         fresh = weights.allocate(_all_weights(manifests), known)
         for digest, place in places.items():
-            reader.fill(fresh.get(digest), place.stop - place.start)
+            if digest in fresh:
+                reader.fill(fresh[digest].data)
+            else:
+                reader.skip(place.stop - place.start)
         images += [Image(reader.chunks(count)) for count in other_sizes]
         reader.checksum.update(file.read(end - index_start))
         if reader.checksum.digest() != checksum:
@@ -160,13 +163,15 @@ class _Reader:
             yield self._read(min(size - start, _CHUNK))
         self._read(-size % weights.ALIGNMENT)
 
-    def fill(self, destination: Any, size: int) -> None:
-        """A `destination` of None skips the part."""
-        start = 0
-        for chunk in self.chunks(size):
-            if destination is not None:
-                destination.data[start : start + len(chunk)] = chunk
-            start += len(chunk)
+    def fill(self, room: memoryview) -> None:
+        for start in range(0, len(room), _CHUNK):
+            self._file.readinto(part := room[start : start + _CHUNK])  # type: ignore[attr-defined]
+            self.checksum.update(part)
+        self._read(-len(room) % weights.ALIGNMENT)
+
+    def skip(self, size: int) -> None:
+        for _ in self.chunks(size):
+            pass
 
     def _read(self, size: int) -> bytes:
         if len(chunk := self._file.read(size)) != size:
