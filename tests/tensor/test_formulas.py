@@ -23,6 +23,7 @@ ENDS = {
     "rounded away": "f = Cast<to=1>(n)  a = Add(f, far)  b = Sub(a, far)  k = Cast<to=7>(b)",
     "int32 wraps": "i = Cast<to=6>(n)  p = Mul(i, prime)  m = Mod(p, seven)  k = Cast<to=7>(m)",
     "int64 wraps": "a = Add(n, top)  k = Mod<fmod=1>(a, four)",
+    "product wraps": "d = Sub(n, four)  p = Mul(d, top)  k = Mod(p, four)",
     "largest bound": "k = Min(n, top)",
     "negative dividend": "d = Sub(four, n)  k = Div(d, four)",
     "negative divisor": "d = Sub(n, four)  q = Div(d, down)  k = Mod(q, down)",

@@ -70,7 +70,10 @@ def from_scalars(array: np.ndarray, dtype: np.dtype) -> relax.Var:
     """A real tensor that holds an object array's scalars."""
     stored = dtypes.carrier(dtype)
     if array.size == 1 and not _has_hard_division(array.flat[0]):
-        kernel = formula_kernel([], spatial_axes(array.shape), sc.cast(array.flat[0], stored))
+        item = sc.cast(array.flat[0], stored)
+        if stored.startswith("int"):  # a reader's arithmetic may wrap, which TVM's would not
+            item = faults.opaque(item)
+        kernel = formula_kernel([], spatial_axes(array.shape), item)
     else:  # a chain of selects would take TVM exponential time
         y = loops.Buffer(array.shape, stored, "y")
         with loops.collect() as statements:
