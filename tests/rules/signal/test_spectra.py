@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from relax_onnx import OnnxError
-from support import check, check_node, node_model, plain, random, reference
+from support import check, check_node, node_model, parse, plain, random, reference
 
 
 @pytest.mark.parametrize("length, parts, inverse", [(12, 1, 0), (4096, 2, 1), (1031, 1, 0)])
@@ -51,3 +51,15 @@ def test_stft(length):
 def test_mel_weight_matrix():
     inputs = [np.int64(40), np.int64(400), np.int64(16000), np.float32(0), np.float32(8000)]
     check_node("MelWeightMatrix", inputs)
+
+
+@pytest.mark.parametrize("inverse", [0, 1])
+def test_powers_of_two_and_other_lengths_in_one_model(inverse):
+    model = parse(f"(float[r, n, 2] x) => (y) {{ y = DFT<inverse = {inverse}>(x) }}")
+
+    def witness(_, feeds):
+        z = (np.fft.ifft if inverse else np.fft.fft)(feeds["x"].astype("f8") @ [1, 1j])
+        return [np.stack([z.real, z.imag], -1).astype("f4")]
+
+    shapes = [(2, 1), (1, 2), (70, 3), (2, 64), (1, 1001)]
+    check(model, *({"x": random(*shape, 2)} for shape in shapes), witness=witness, atol=1e-5)

@@ -45,3 +45,12 @@ def test_unique_at_any_size():
 
 def test_unique_columns_in_order_of_appearance():
     check_node("Unique", [random(2, 40).round() + 5], outputs=4, axis=1, sorted=0, form="symbolic")
+
+
+@pytest.mark.parametrize("dtype, largest", [("f4", 1), ("f8", 0), ("i8", 1), ("i4", 0)])
+def test_few_and_many_of_long_rows(dtype, largest):
+    x = (random(3, 700) * 40).round().astype(dtype)
+    name = {"f4": "float", "f8": "double", "i8": "int64", "i4": "int32"}[dtype]
+    model = parse(f"""({name}[n, m] x, int64[1] k) => (y, i) {{
+        y, i = TopK<largest = {largest}>(x, k) }}""")
+    check(model, *({"x": x, "k": np.array([k])} for k in (5, 64, 700)))

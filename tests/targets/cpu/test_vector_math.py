@@ -10,9 +10,12 @@ from support import parse
 PATTERNS = np.arange(0, 1 << 32, 4099, dtype=np.uint64).astype(np.uint32).view(np.float32)
 EDGES = np.array([0.0, -0.0, 1.0, np.inf, -np.inf, np.nan, 88.7, 88.8, -103.0], np.float32)
 WITNESSES = {"Exp": np.exp, "Log": np.log, "Erf": np.vectorize(math.erf), "Tanh": np.tanh}
+WITNESSES |= {"Sin": np.sin, "Cos": np.cos}
 
 
-@pytest.mark.parametrize("op, ulps", [("Exp", 2), ("Log", 2), ("Erf", 2), ("Tanh", 6)])
+@pytest.mark.parametrize(
+    "op, ulps", [("Exp", 2), ("Log", 2), ("Erf", 2), ("Tanh", 6), ("Sin", 1), ("Cos", 1)]
+)
 def test_error_in_units_of_the_last_place(op, ulps):
     x = np.concatenate([EDGES, PATTERNS, np.linspace(-10, 10, 100_001, dtype=np.float32)])
     (actual,) = Session(parse(f"(float[N] x) => (float[N] y) {{ y = {op}(x) }}")).run(

@@ -53,7 +53,7 @@ def _accumulate(
         return length - 1 - step if reverse else step
 
     def scan(result: loops.Buffer) -> None:
-        with loops.when(length > 0), loops.loop(outer) as i:
+        with loops.parallel([outer]) as (i,), loops.when(length > 0):
             with loops.loop(inner) as j:
                 result[i, at(0), j] = items[i, at(0), j] if start is None else start
             with loops.grid([length - 1, inner]) as (step, j):

@@ -1,4 +1,4 @@
-"""The discrete Fourier transform of each row, by matrix products.
+"""The discrete Fourier transform of each row: by matrix products where the length suits them.
 
 A complex tensor has a last axis of 2; a last axis of 1 is a real one.
 """
@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from relax_onnx_passes.emit import dims
+from relax_onnx_passes.rules.signal.fft import fft
 from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor
 from relax_onnx_passes.tir import scalar as sc
@@ -27,7 +28,7 @@ def transform(z: Tensor, bins: Dim, sign: int) -> Tensor:
         divisor = next(d for d in range(math.isqrt(length), 0, -1) if length % d == 0)
         if length // divisor <= _MAX_DENSE:
             return op.narrow(_factored(z, divisor, length // divisor, sign), 1, 0, bins)
-    return _bluestein(z.astype(np.float64), bins, sign).astype(z.dtype)
+    return fft(z, bins, sign)
 
 
 def resized(z: Tensor, length: Dim) -> Tensor:
@@ -75,23 +76,3 @@ def _factored(z: Tensor, first: Dim, second: Dim, sign: int) -> Tensor:
     z = _multiply(z, _roots(_products(second, first), length, sign).astype(z.dtype))
     z = _dense(z.transpose(0, 2, 1, 3), second, sign)
     return z.transpose(0, 2, 1, 3).reshape([rows, length, 2])
-
-
-def _bluestein(z: Tensor, bins: Dim, sign: int) -> Tensor:
-    """Any length, as a circular convolution with a chirp over a length that is a square."""
-    length = z.shape[1]
-    needed = op.constant([2 * length], np.int64).astype(np.float64)
-    (side,) = op.read_sizes(op.ceil(op.sqrt(needed)))
-    side = dims.named(side) if sc.is_symbolic(side) else side
-    size = dims.product([side, side])
-
-    def chirp(n: Tensor, sign: int) -> Tensor:
-        return _roots(n * n, 2 * length, sign)
-
-    n = op.arange(size)
-    response = op.expand_dims(chirp(op.minimum(n, size - n), -sign), 0)
-    signal = resized(_multiply(z, chirp(op.arange(length), sign)), size)
-    spectrum = _multiply(*(_factored(part, side, side, FORWARD) for part in (signal, response)))
-    convolved = op.narrow(_factored(spectrum, side, side, INVERSE), 1, 0, bins)
-    scale = op.constant([size], np.int64).astype(np.float64)
-    return _multiply(convolved, chirp(op.arange(bins), sign) / scale)

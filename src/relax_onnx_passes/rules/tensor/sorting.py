@@ -1,7 +1,5 @@
 """Operators that order elements. Ties keep their order, -0 equals 0, and NaN is the largest."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from relax_onnx_passes.dialect import dtypes
@@ -9,35 +7,46 @@ from relax_onnx_passes.emit import dims
 from relax_onnx_passes.rewrite.sweep import node
 from relax_onnx_passes.rules.sets import lower, upgrade
 from relax_onnx_passes.rules.tensor.masking import true_positions
+from relax_onnx_passes.rules.tensor.ordering import Heap, radix_order
 from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor
 from relax_onnx_passes.tensor.values import Value
 from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
-from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
+from relax_onnx_passes.tir.scalar import Dim, Scalar
 
-Precedes = Callable[[Dim, Dim], Scalar]  # a strict total order of positions; it may emit statements
+_MIN_RADIX_COUNT = 64
+_MAX_RADIX_EXCESS = 32  # if there are more elements for each one wanted, a heap is faster
 
 
 def argsort(x: Tensor, descending: bool = False, count: Dim | None = None) -> Tensor:
-    """The first `count` of the int64 positions that sort the last axis, in O(n log count)."""
+    """The first `count` of the int64 positions that sort the last axis."""
     *rows, size = x.shape
     count = size if count is None else count
-    keys = ~_keys(x) if descending else _keys(x)
+    keys = ~sort_keys(x) if descending else sort_keys(x)
+
+    is_many = sc.all_of(count >= _MIN_RADIX_COUNT, count * _MAX_RADIX_EXCESS >= size)
 
     def body(order: loops.Buffer) -> None:
-        with loops.grid(rows) as row:
+        with loops.parallel(rows) as row:
 
             def precedes(i: Dim, j: Dim) -> Scalar:
                 a, b = keys[*row, i], keys[*row, j]
                 return sc.any_of(a < b, sc.all_of(sc.equal(a, b), i < j))
 
-            _Heap(order, row, precedes).sort(size, count)
+            if not dims.provable(is_many):
+                with loops.when(sc.negate(is_many)):
+                    Heap(order, row, precedes).sort(size, count)
+            if not dims.provable(sc.negate(is_many)):
+                with loops.when(is_many):
+                    position = radix_order(size, lambda i: keys[*row, i], keys.dtype)
+                    with loops.loop(count) as rank:
+                        order[*row, rank] = position(rank)
 
     return op.procedure([([*rows, count], np.int64)], body)[0]
 
 
-def _keys(x: Tensor) -> Tensor:
+def sort_keys(x: Tensor) -> Tensor:
     """Integers in the order of `x`'s elements."""
     if not x.is_float:
         return x.astype(np.uint8) if x.dtype == bool else x
@@ -46,47 +55,6 @@ def _keys(x: Tensor) -> Tensor:
     infinity = int(np.array(np.inf, x.dtype).view(bits.dtype))
     magnitude = op.minimum(bits & op.highest(bits.dtype), infinity + 1)
     return op.where((bits < 0) & (magnitude <= infinity), -magnitude, magnitude)
-
-
-class _Heap:
-    """Heapsort of positions in one row of a buffer. The root is the last in the order."""
-
-    def __init__(self, buffer: loops.Buffer, row: Shape, precedes: Precedes) -> None:
-        self._buffer, self._row, self._precedes = buffer, row, precedes
-
-    def __getitem__(self, slot: Dim) -> Dim:
-        return self._buffer[*self._row, slot]
-
-    def __setitem__(self, slot: Dim, position: Dim) -> None:
-        self._buffer[*self._row, slot] = position
-
-    def sort(self, size: Dim, count: Dim) -> None:
-        """Fill the row with the first `count` of the positions below `size`, in order."""
-        with loops.when(count > 0):
-            with loops.loop(count) as i:
-                self._sink(count - 1 - i, count - 1 - i, count)
-            with loops.loop(size - count) as i, loops.when(self._precedes(count + i, self[0])):
-                self._sink(count + i, 0, count)
-            with loops.loop(count - 1) as i:
-                last = count - 1 - i
-                displaced = loops.let(self[last])
-                self[last] = self[0]
-                self._sink(displaced, 0, last)
-
-    def _sink(self, position: Dim, slot: Dim, end: Dim) -> None:
-        """Put `position` in the vacant `slot`, or as far below it as it belongs."""
-        hole, child = loops.variable(slot), loops.variable(2 * slot + 1)
-        with loops.repeat_while(child.value < end):
-            with loops.when(child.value + 1 < end):
-                right_is_later = self._precedes(self[child.value], self[child.value + 1])
-                child.value += sc.cast(right_is_later, "int64")
-            with loops.when(self._precedes(position, self[child.value])):
-                self[hole.value] = self[child.value]
-                hole.value = child.value
-                child.value = 2 * child.value + 1
-            with loops.otherwise():
-                child.value = end
-        self[hole.value] = position
 
 
 @upgrade("TopK", 1, 1)
@@ -111,7 +79,7 @@ def unique(x: Tensor, *, sorted: int, axis: int | None = None) -> tuple[Tensor, 
     """All NaNs count as one value."""
     if axis is None:
         x, axis = x.reshape([x.size]), 0
-    keys = op.moveaxis(_keys(x), axis, 0)
+    keys = op.moveaxis(sort_keys(x), axis, 0)
     size = keys.shape[0]
     order, first = _sorted_rows(keys.reshape([size, dims.product(keys.shape[1:])]))
     if sorted:
@@ -147,7 +115,7 @@ def _sorted_rows(keys: Tensor) -> list[Tensor]:
         return compare(i, j) < sc.cast(i < j, "int64")
 
     def body(order: loops.Buffer, first: loops.Buffer) -> None:
-        _Heap(order, (), precedes).sort(size, size)
+        Heap(order, (), precedes).sort(size, size)
         leader = loops.variable(0)
         with loops.loop(size) as i:
             with loops.when(sc.not_equal(compare(order[leader.value], order[i]), 0)):

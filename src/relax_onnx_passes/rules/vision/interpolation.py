@@ -1,17 +1,20 @@
 """Reading a tensor between its elements: which neighbours count, and by how much."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from relax_onnx_passes.emit import dims
 from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Operand, Tensor
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Scalar
 
+_MAX_UNROLLED_CORNERS = 8
 _FAR = float(1 << 41)  # beyond any axis, yet safe to convert to an integer
 
 
@@ -86,15 +89,31 @@ def sample(x: Tensor, taps: Sequence[Taps]) -> Tensor:
     """`x`, as [N, C, spatial...], read at points [N, ...] that have taps for each spatial axis."""
     require_elements(x.shape[2:], taps[0].indices.size)
 
+    sizes, points = x.shape[2:], taps[0].indices.shape[1:-1]
+    widths = tuple(axis.indices.shape[-1] for axis in taps)
+    layout = (x.shape[0], math.prod(widths), *points)
+
+    # All channels share these two tables, in which the points of one corner are adjacent.
+    def offset(n: Dim, corner: Dim, *point: Dim) -> Dim:
+        choices = zip(taps, sc.unflatten_index(corner, widths))
+        return sc.flatten_index(tuple(axis.indices[n, *point, k] for axis, k in choices), sizes)
+
+    def weight(n: Dim, corner: Dim, *point: Dim) -> Scalar:
+        choices = zip(taps, sc.unflatten_index(corner, widths))
+        return functools.reduce(operator.mul, (axis.weights[n, *point, k] for axis, k in choices))
+
+    offsets, weights = op.compute(layout, offset), op.compute(layout, weight)
+    planes = x.reshape([*x.shape[:2], dims.product(sizes)])
+
     def element(n: Dim, c: Dim, *point: Dim) -> Scalar:
-        def term(*choice: Dim) -> Scalar:
-            weights = (axis.weights[n, *point, k] for axis, k in zip(taps, choice))
-            at = (axis.indices[n, *point, k] for axis, k in zip(taps, choice))
-            return weighted(functools.reduce(operator.mul, weights), x[n, c, *at])
+        def term(corner: Dim) -> Scalar:
+            return weighted(weights[n, corner, *point], planes[n, c, offsets[n, corner, *point]])
 
-        return op.sum_over([axis.indices.shape[-1] for axis in taps], term)
+        if layout[1] <= _MAX_UNROLLED_CORNERS:
+            return functools.reduce(operator.add, map(term, range(layout[1])))
+        return op.sum_over([layout[1]], term)
 
-    return op.compute((*x.shape[:2], *taps[0].indices.shape[1:-1]), element)
+    return op.compute((*x.shape[:2], *points), element)
 
 
 def require_elements(sizes: Sequence[Dim], reads: Dim) -> None:

@@ -30,7 +30,7 @@ Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
 _RELAX_RESIZES = {4: relax.op.image.resize2d, 5: relax.op.image.resize3d}  # there is no resize1d
 _CENTRED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
-_MAX_UNROLLED_TAPS = 4
+_MAX_UNROLLED_TAPS = 16
 
 
 @lower("Upsample", 1, 1, widen=False)
@@ -236,8 +236,13 @@ def _interpolate(x: Tensor, stretches: Sequence[Stretch], taps: Sequence[Taps]) 
         [s.size for s in stretches], dims.product(s.count for s in stretches)
     )
     y = x.astype(np.float32 if x.is_float and x.dtype != np.float64 else np.float64)
-    # The last axis is the costly one to gather along, so it goes first, before the others grow.
-    for stretch, table in sorted(zip(stretches, taps), key=lambda pair: -pair[0].axis):
+
+    # The last axis is the costly one to gather along, so it goes where the others are smallest.
+    def turn(stretch: Stretch) -> tuple[bool, int]:
+        shrinks = stretch.axis < x.ndim - 1 and dims.provable(stretch.count < stretch.size)
+        return not shrinks, -stretch.axis
+
+    for stretch, table in sorted(zip(stretches, taps), key=lambda pair: turn(pair[0])):
         y = _interpolate_axis(y, stretch.axis, table)
     if x.is_float:
         return y.astype(x.dtype)

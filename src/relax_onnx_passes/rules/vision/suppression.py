@@ -1,5 +1,6 @@
 """Non-maximum suppression."""
 
+import operator
 from typing import Literal
 
 import numpy as np
@@ -7,12 +8,15 @@ import numpy as np
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.rules.sets import lower
 from relax_onnx_passes.rules.tensor.masking import true_positions
-from relax_onnx_passes.rules.tensor.sorting import argsort
+from relax_onnx_passes.rules.tensor.ordering import Heap
+from relax_onnx_passes.rules.tensor.sorting import sort_keys
 from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor
 from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Scalar
+
+_BOX_NUMBERS = 1 << 32  # a candidate is one integer: its score above, and its box below
 
 
 @lower("NonMaxSuppression", 10, 11)
@@ -38,8 +42,8 @@ def non_max_suppression(
     if dims.same(dims.product([batch, classes, limit]), 0):
         return op.constant(np.empty((0, 3), np.int64))
 
-    order, counts = _candidates(scores, lowest)
-    chosen = _choose(_corners(boxes, center_point_box), order, counts, overlap, limit)
+    op.require(size < _BOX_NUMBERS, "there are too many boxes")
+    chosen = _choose(_corners(boxes, center_point_box), scores, lowest, overlap, limit)
     slots = true_positions((chosen >= 0).reshape([chosen.size]))
 
     def element(i: Dim, column: Dim) -> Scalar:
@@ -53,18 +57,6 @@ def _scalar(x: Tensor | None) -> Tensor | None:
     return None if x is None or dims.same(x.size, 0) else x.reshape(())
 
 
-def _candidates(scores: Tensor, threshold: Tensor | None) -> tuple[Tensor, Tensor]:
-    """For each image and class, the boxes from best to worst, and how many of them pass."""
-    if threshold is None:
-        return argsort(scores, descending=True), op.full(
-            scores.shape[:2], scores.shape[2], np.int64
-        )
-    passes = scores > threshold
-    counts = op.reduce_sum(passes.astype(np.int64), 2)
-    most = op.read_count(op.maximum(op.reduce_max(counts), 0))  # the rest need no sorting
-    return argsort(op.where(passes, scores, -np.inf), descending=True, count=most), counts
-
-
 def _corners(boxes: Tensor, centred: int) -> tuple[Tensor, Tensor]:
     """The lower and the upper corner of each box."""
     first, second = op.split(boxes, [2, 2], 2)
@@ -74,10 +66,15 @@ def _corners(boxes: Tensor, centred: int) -> tuple[Tensor, Tensor]:
 
 
 def _choose(
-    corners: tuple[Tensor, Tensor], order: Tensor, counts: Tensor, overlap: Tensor, limit: Dim
+    corners: tuple[Tensor, Tensor],
+    scores: Tensor,
+    lowest: Tensor | None,
+    overlap: Tensor,
+    limit: Dim,
 ) -> Tensor:
     """For each image and class, the boxes that no better one suppresses, filled up with -1."""
     low, high = corners
+    keys, size = sort_keys(scores), scores.shape[2]
     area = op.reduce_prod(high - low, 2)
 
     def suppresses(image: Dim, a: Dim, b: Dim) -> Scalar:
@@ -92,13 +89,25 @@ def _choose(
         union = area[image, a] + area[image, b] - shared
         return sc.all_of(height > 0, width > 0, shared / union > overlap[()])
 
+    def candidates(image: Dim, category: Dim) -> tuple[Heap, loops.Buffer]:
+        """The boxes that pass, as a heap, since most are never looked at; and their number."""
+        heap, count = Heap(loops.scratch([size], "int64"), (), operator.lt), loops.variable(0)
+        with loops.loop(size) as box:
+            key = sc.cast(keys[image, category, box], "int64")
+            heap[count.value] = key * _BOX_NUMBERS + (_BOX_NUMBERS - 1 - box)
+            passes = True if lowest is None else scores[image, category, box] > lowest[()]
+            count.value += sc.cast(passes, "int64")
+        heap.arrange(count.value)
+        return heap, count
+
     def body(chosen: loops.Buffer) -> None:
-        with loops.grid(counts.shape) as (image, category):
+        with loops.parallel(scores.shape[:2]) as (image, category):
             with loops.loop(limit) as rank:
                 chosen[image, category, rank] = -1
-            taken = loops.variable(0)
-            with loops.loop(counts[image, category]) as i, loops.when(taken.value < limit):
-                box = loops.let(order[image, category, i])
+            (heap, left), taken = candidates(image, category), loops.variable(0)
+            with loops.repeat_while(sc.all_of(left.value > 0, taken.value < limit)):
+                box = loops.let(~heap.pop(left.value) & sc.as_expr(_BOX_NUMBERS - 1))
+                left.value -= 1
                 rival, free = loops.variable(0), loops.variable(1)
                 with loops.repeat_while(sc.all_of(rival.value < taken.value, free.value > 0)):
                     better = loops.let(chosen[image, category, rival.value])
@@ -108,4 +117,4 @@ def _choose(
                     chosen[image, category, taken.value] = box
                     taken.value += 1
 
-    return op.procedure([((*counts.shape, limit), np.int64)], body)[0]
+    return op.procedure([((*scores.shape[:2], limit), np.int64)], body)[0]

@@ -6,7 +6,7 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from relax_onnx_passes.targets.cpu import vector_math
+from relax_onnx_passes.targets.cpu import trigonometry, vector_math
 from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Scalar
@@ -157,6 +157,8 @@ FORMULAS: dict[str, Callable[..., Scalar]] = {
         "sqrt": tirx.sqrt,
         "exp": _float32_or(vector_math.exp, tirx.exp),
         "log": _float32_or(vector_math.log, tirx.log),
+        "sin": _float32_or(trigonometry.sin, tirx.sin),
+        "cos": _float32_or(trigonometry.cos, tirx.cos),
         "erf": _float32_or(vector_math.erf, tirx.erf),
         "tanh": _float32_or(vector_math.tanh, tirx.tanh),
     }.items()
