@@ -9,7 +9,7 @@ from onnx.reference import ReferenceEvaluator
 from tvm import relax
 
 from relax_onnx import Session, from_onnx
-from relax_onnx_passes import OnnxSemanticsPipeline
+from relax_onnx_passes import OnnxSemanticsPipeline, OptimizeForCPU
 from relax_onnx_passes.dialect.ops import operator_name
 
 onnxruntime.set_default_logger_severity(4)
@@ -64,9 +64,9 @@ def ops(mod):
     return [name for name in map(operator_name, values) if name]
 
 
-def build(mod):
+def build(mod, target="llvm"):
     """A function from arrays to a list of arrays, by plain `tvm.compile`."""
-    main = relax.VirtualMachine(tvm.compile(mod, "llvm"), tvm.cpu())["main"]
+    main = relax.VirtualMachine(tvm.compile(mod, target), tvm.cpu())["main"]
 
     def run(*arrays):
         result = main(*(tvm.runtime.tensor(np.asarray(array)) for array in arrays))
@@ -87,6 +87,13 @@ def tuned(model):
     """A function from feeds to outputs, by `Session`."""
     session = Session(model)
     return lambda feeds: session.run(None, feeds)
+
+
+def optimized(model):
+    """A function from feeds to outputs, by `OptimizeForCPU` and plain `tvm.compile`."""
+    target = tvm.target.Target.from_device("cpu")
+    run = build(OptimizeForCPU(target)(OnnxSemanticsPipeline()(from_onnx(model))), target)
+    return lambda feeds: run(*(feeds[v.name] for v in model.graph.input if v.name in feeds))
 
 
 def ort(model, feeds):

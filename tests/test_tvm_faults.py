@@ -281,3 +281,15 @@ def test_an_error_keeps_its_attributes_through_a_pass():
     with pytest.raises(Exception, match="no") as caught:
         tvm.transform.module_pass(fail, opt_level=0)(tvm.IRModule())
     assert getattr(caught.value, "node", None) == "conv"
+
+
+@fault("faults.keep_whole")
+def test_a_buffer_whose_address_is_passed_on_keeps_its_size():
+    scratch = tirx.decl_buffer([8], "float32", layout=None)
+    fill = tirx.call_extern("int32", "fill", tirx.address_of(tirx.BufferLoad(scratch, [0])))
+    block = s_tir.SBlock(
+        [], [], [], "root", tirx.stmt_seq(tirx.AllocBuffer(scratch), tirx.Evaluate(fill))
+    )
+    kernel = tirx.PrimFunc([], s_tir.SBlockRealize([], True, block)).with_attr("s_tir", True)
+    compacted = s_tir.transform.CompactBufferAllocation()(tvm.IRModule({"main": kernel}))
+    assert "(8,)" in compacted.script()

@@ -75,7 +75,7 @@ def _add_external_data(digest: Any, model: Model) -> None:
     for location in dict.fromkeys(locations):
         try:
             with model.locate(location).open("rb") as file:
-                digest.update(hashlib.file_digest(file, blake3).digest())  # type: ignore[arg-type]
+                digest.update(hashlib.file_digest(file, blake3).digest())  # type: ignore[type-var]
         except (OSError, ValueError):  # which the compile reports, if it needs the data
             digest.update(b"unreadable")
 

@@ -34,7 +34,8 @@ class Session:
         target: A CPU's name, "cuda", or any LLVM or CUDA target of TVM's. By default this CPU.
         num_threads: The threads of one run. By default `TVM_NUM_THREADS`, `OMP_NUM_THREADS`, or
             else every usable core.
-        preserve_nan: Whether Relu, Clip, Sign, Max and Min give NaN for NaN.
+        preserve_nan: Whether Relu, Clip, Sign, Max and Min give NaN for NaN on a GPU.
+            On the CPU they always do, at no cost.
         rules: Rules for operators of your own, or to use in place of the built-in ones.
         cache: A folder that keeps compiled models, or True for the user's own.
         trust_dim_names: Whether to compile for dims of one name being equal, and compile again if

@@ -100,7 +100,7 @@ def test_a_decoders_mask_and_positions_follow_its_past():
 
 
 def test_bench_totals_the_kinds_and_fills_the_cache(cli):
-    graph = "(float[9,9] x) => (y) { a = MatMul(x, x) b = Softmax(a) y = MatMul(b, a) }"
+    graph = "(float[9,9] x) => (y) { a = MatMul(x, x) b = Tanh(a) y = MatMul(b, a) }"
     report = json.loads(cli("bench m.onnx --runs 1 --top 99 --json", parse(graph)))
     for total in (report["kinds"], report["kernels"]):
         assert sum(part["share"] for part in total) == pytest.approx(1)

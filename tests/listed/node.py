@@ -5,7 +5,7 @@ from support import check, ort, tuned
 
 
 class Node:
-    """Its input at `fed` is fed, with a named first dim. `imports` is the opset of its own domain."""
+    """Its input at `fed` is fed, with a named first dim. `imports` is its own domain's opset."""
 
     def __init__(
         self, op, *inputs, fed=0, outputs=1, imports=1, witness=ort, atol=1e-5, **attributes

@@ -24,7 +24,7 @@ from relax_onnx.cli import options, terminal
     "--preserve-nan/--no-preserve-nan",
     default=True,
     show_default=True,
-    help="Whether Relu, Clip, Sign, Max and Min give NaN for NaN.",
+    help="Whether Relu, Clip, Sign, Max and Min give NaN for NaN on a GPU, as on the CPU.",
 )
 @click.option(
     "--trust-dim-names/--no-trust-dim-names",

@@ -42,7 +42,8 @@ def show(
         mod = from_onnx(path, models.fixed_shapes(path, shapes, dims))
         with recording() as history:
             if stage != "raw":
-                mod = OnnxSemanticsPipeline(rules=models.load_rules(rule_files))(mod)
+                needs_guards = stage != "cpu"  # those kernels keep NaN by themselves
+                mod = OnnxSemanticsPipeline(needs_guards, models.load_rules(rule_files))(mod)
             if stage == "cpu":
                 mod = Sequential([OptimizeForCPU()])(mod)
     terminal.say(mod.script())

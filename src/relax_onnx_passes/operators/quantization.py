@@ -73,7 +73,7 @@ def integer_convolution(
 
 @operator(lambda a, codes, *_, **__: ((*a.shape[:-1], codes.shape[0]), a.dtype), folds=False)
 def block_matmul(
-    a: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, *, bits: int
+    a: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, *, bits: int, may_round: bool
 ) -> Tensor:
     """`a @ ((codes - zeros) * scales).T`, for weights in blocks along their depth.
 
@@ -82,6 +82,7 @@ def block_matmul(
         codes: [columns, blocks, bytes] of uint8. A byte holds its first code in its lowest bits.
         scales: [columns, blocks], of a float type.
         zeros: [columns, blocks], of a float type or uint8. By default `2 ** (bits - 1)`.
+        may_round: Whether a back end may round each block of `a` to integers of 8 bits or more.
     """
     columns, blocks, size = codes.shape
     steps = unpack_bits(codes.reshape([codes.size]), bits=bits, count=codes.size * 8 // bits)

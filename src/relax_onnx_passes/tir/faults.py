@@ -49,6 +49,11 @@ def on_stack(buffer: tvm.ir.Var) -> tirx.Stmt:
     return tirx.AllocBuffer(buffer, {"disable_lower_builtin": tirx.const(1, "int32")})
 
 
+def keep_whole(buffer: tvm.ir.Var) -> tirx.Stmt:
+    """For a buffer whose address is passed on. TVM would cut it down to the elements it sees."""
+    return tirx.Evaluate(buffer.data)
+
+
 def trips_reshape_analysis(call: relax.Expr, module: relax.BlockBuilder) -> bool:
     """Whether TVM would abort if a dataflow variable held `call`.
 

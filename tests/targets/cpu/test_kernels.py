@@ -160,3 +160,10 @@ def test_fewer_multiplications_spread_no_nan(channels, filters):
     images = [random(n, channels, h, w) for n, h, w in [(1, 1, 1), (2, 13, 22), (1, 9, 9)]]
     images[2][0, 3, 1, 1], images[2][0, 5, 6, 7] = np.nan, np.inf
     check(model, *({"x": x} for x in images), paths=[tuned], atol=5e-5)
+
+
+def test_fewer_multiplications_keep_a_huge_value_in_its_window():
+    model = with_weights("(float[1,32,12,12] x) => (y) { y = Conv(x, w) }", w=(16, 32, 3, 3))
+    x = random(1, 32, 12, 12)
+    x[0, 3, 1, 1], x[0, 5, 8, 9] = -1e9, 1e6
+    check(model, {"x": x}, paths=[tuned], atol=5e-5)

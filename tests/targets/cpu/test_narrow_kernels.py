@@ -14,7 +14,7 @@ from relax_onnx.runtime import hardware
 from relax_onnx_passes import OnnxSemanticsPipeline, OptimizeForCPU
 from relax_onnx_passes.targets.cpu.compilation import compile_optimized
 from relax_onnx_passes.targets.cpu.machine import Machine
-from support import assert_same, check, node_model, random, reference, tuned
+from support import assert_same, check, node_model, optimized, ort, random, reference, tuned
 
 X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}
 TARGETS = {
@@ -80,14 +80,16 @@ def test_integer_convolution_is_exact(compile_for, x_type, channels, filters, gr
     assert_same(compile_for(model).run(None, feeds), reference(model, feeds))
 
 
-def test_a_few_large_weights_do_not_saturate():
-    """Most pairs suit the product of bytes that saturates. The others must not go through it."""
+@pytest.mark.parametrize("usual", [60, 30, 15, 7])
+def test_a_few_large_weights_do_not_saturate(usual):
+    """The smaller most weights are, the more steps are summed in int16. The others must not be."""
     rng = np.random.default_rng(0)
-    w = rng.integers(-60, 60, (40, 30, 3, 3)).astype("i1")
+    w = rng.integers(-usual, usual, (40, 30, 3, 3)).astype("i1")
+    w[0, :4, 0, 0], w[1, :16, 2, 2] = 127, -usual
     w[3, 4:6, 1, 2], w[35, 28:, 2, 0], w[36, :2, 0, 0] = 127, -128, 65
     x = np.where(rng.random((1, 30, 5, 9)) < 0.9, 255, 0).astype("u1")
     model, feeds = node_model("ConvInteger", [x, w, np.uint8(3)], form="symbolic", pads=[1] * 4)
-    check(model, feeds, witness=reference, paths=[tuned])
+    check(model, feeds, witness=reference, paths=[tuned, optimized])
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -118,6 +120,33 @@ def test_blocks_are_unpacked_in_the_kernel(bits, block, depth, has_zeros):
     model, _ = node_model("MatMulNBits", inputs, form="symbolic", domain="com.microsoft", **sizes)
     check(model, *({"x0": random(rows, depth)} for rows in ROWS), atol=2e-5 * 2**bits)
     assert stored_bytes(model) < 1.4 * model.ByteSize()
+
+
+@pytest.mark.parametrize(
+    "bits, block, has_zeros", [(4, 32, False), (4, 128, True), (8, 256, True), (2, 16, True)]
+)
+def test_rounded_rows_are_closer_to_float_than_onnx_runtimes(bits, block, has_zeros):
+    columns, depth, blocks = 40, 512, 512 // block
+    packed, scales = codes("u1", columns, blocks, block * bits // 8), random(columns * blocks)
+    zeros = codes("u1", columns * -(-blocks * bits // 8)) if has_zeros else None
+    sizes = {"K": depth, "N": columns, "bits": bits, "block_size": block, "form": "symbolic"}
+    inputs = [random(1, depth), packed, scales, zeros]
+    exact, rounded = (
+        node_model("MatMulNBits", inputs, domain="com.microsoft", accuracy_level=level, **sizes)[0]
+        for level in (0, 4)
+    )
+    session = Session(rounded)
+    for rows in ROWS:
+        x = random(rows, depth) ** 3
+        x[0, :block], x[0, -block:] = 0, 7  # nothing to scale by, and the largest sum
+        (expected,), (actual,) = ort(exact, {"x0": x}), session.run(None, {"x0": x})
+        assert_same([actual], [expected], atol=3e-3 * np.abs(expected).max())
+        if block == 32:  # ONNX Runtime rounds for some sizes only
+            (theirs,) = ort(rounded, {"x0": x})
+            assert abs(actual - expected).mean() < abs(theirs - expected).mean()
+    x[1, 3], x[2, 300] = np.nan, np.inf
+    is_finite = np.isfinite(session.run(None, {"x0": x})[0])
+    assert is_finite[[0, 3]].all() and not is_finite[1:3].any()
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])

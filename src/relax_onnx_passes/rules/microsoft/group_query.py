@@ -7,11 +7,10 @@ import numpy as np
 
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.emit.builder import current
-from relax_onnx_passes.flow import branching
 from relax_onnx_passes.rules.nn import heads
 from relax_onnx_passes.rules.sets import lower
 from relax_onnx_passes.tensor import op
-from relax_onnx_passes.tensor.core import Tensor, empty, respell
+from relax_onnx_passes.tensor.core import Tensor, empty
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Scalar
 
@@ -73,7 +72,7 @@ def group_query_attention(
         assert cos is not None and sin is not None
         cos, sin = heads.table_rows(cos, sin, step.rows(positions, heads.table_length(cos)))
         q, k = (heads.rotated(x, cos, sin, bool(rotary_interleaved)) for x in (q, k))
-    keys, values = step.presents(past_k, past_v, k, v)
+    keys, values = step.present(past_k, k), step.present(past_v, v)
 
     if head_sink is None and smooth_softmax == 1:
         head_sink = op.full([num_heads], 0, q.dtype)
@@ -119,7 +118,6 @@ class _Step:
     written: Tensor  # [batch, 1]: where the new keys that go into the cache end
     places: Tensor  # [batch, queries]
     causal_ends: Tensor  # [batch, queries]
-    just_appends: Tensor  # whether each present is all of its past and all of the new keys
 
     def rows(self, positions: Tensor | None, count: Dim) -> Tensor:
         """For each query, its row in rotary tables that have `count`."""
@@ -136,30 +134,15 @@ class _Step:
                 op.require((rows >= 0) & (rows < count), message)
         return cast(Tensor, memo[key])
 
-    def presents(self, past_k: Tensor, past_v: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        """Each is a concatenation, and as a rule that of the past and the new tokens themselves."""
-        past = past_k.shape[2]
-        added = sc.replaced(k.shape, 2, dims.settle(self.capacity - past))
+    def present(self, past: Tensor, new: Tensor) -> Tensor:
+        """What is kept of the past, then the new tokens, then zeros."""
 
-        def written() -> list[Tensor]:
-            spans = ((0, past), (past, added[2]))
-            return [self._span(*pair, *s) for s in spans for pair in ((past_k, k), (past_v, v))]
-
-        def appended() -> list[Tensor]:
-            return [past_k, past_v, respell(k, added), respell(v, added)]
-
-        parts = branching.choose(self.just_appends, appended, written)
-        return [op.concat(parts[0::2], 2), op.concat(parts[1::2], 2)]
-
-    def _span(self, past: Tensor, new: Tensor, start: Dim, count: Dim) -> Tensor:
-        """A part of the present: what is kept of the past, then the new tokens, then zeros."""
-
-        def element(b: Dim, h: Dim, i: Dim, d: Dim) -> Scalar:
-            at, kept = start + i, self.kept[b, 0]
+        def element(b: Dim, h: Dim, at: Dim, d: Dim) -> Scalar:
+            kept = self.kept[b, 0]
             later = sc.guarded(at < self.written[b, 0], new[b, h, at - kept, d], 0)
             return sc.guarded(at < kept, past[b, h, at, d], later)
 
-        return op.compute(sc.replaced(new.shape, 2, count), element, new.dtype)
+        return op.compute(sc.replaced(new.shape, 2, self.capacity), element, new.dtype)
 
 
 def _step(
@@ -207,10 +190,8 @@ def _checked_step(
     fits = (lengths > 0) & (lengths <= capacity) & (start >= 0) & (kept <= past)
     op.require(fits, "seqlens_k does not fit the new tokens and the cache")
     places = start + op.arange(queries)
-    is_whole = op.equal(kept, past) & op.equal(written, capacity) & op.equal(written - kept, new)
-    just_appends = op.reduce_all(is_whole, [0, 1])
     ends = op.minimum(places + 1, lengths)
-    return _Step(total, capacity, is_prompt, lengths, kept, written, places, ends, just_appends)
+    return _Step(total, capacity, is_prompt, lengths, kept, written, places, ends)
 
 
 def _with_sink(

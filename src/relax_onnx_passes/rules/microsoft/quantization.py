@@ -23,6 +23,8 @@ from relax_onnx_passes.tensor.core import Tensor
 from relax_onnx_passes.tensor.values import Value
 from relax_onnx_passes.tir import scalar as sc
 
+_INT8_LEVEL = 4
+
 
 @upgrade("com.microsoft.QuantizeLinear", 1, 1)
 def microsoft_quantize(x: Value, scale: Value, zero: Value | None, *, axis: int = 1) -> Value:
@@ -50,7 +52,7 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: Literal[0] = 0,
 ) -> Tensor:
-    """Computes in float32, which meets every `accuracy_level`.
+    """Computes in float32; with `accuracy_level` 4, which allows int8, the CPU rounds A to 12 bits.
 
     Limit: prepacked weights are refused.
     """
@@ -64,7 +66,10 @@ def matmul_n_bits(
         zeros = op.narrow(fields, 1, 0, blocks)
     zeros = None if zeros is None else zeros.reshape([N, blocks])
     if group_ids is None:
-        return plus_bias(block_matmul(a, codes, scales, zeros, bits=bits), bias)
+        y = block_matmul(
+            a, codes, scales, zeros, bits=bits, may_round=accuracy_level == _INT8_LEVEL
+        )
+        return plus_bias(y, bias)
 
     # Each step in depth names the block whose scale and zero point it takes.
     op.require(group_ids.ndim == 1 and group_ids.size >= K, "g_idx must cover the depth")

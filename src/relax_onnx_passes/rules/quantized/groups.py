@@ -179,6 +179,7 @@ def product_with_narrow_weights(match: Match) -> Tensor | None:
         op.constant(np.ascontiguousarray(by_block(w.scale, np.float32))),
         None if np.all(zeros == 1 << (bits - 1)) else op.constant(zeros),
         bits=bits,
+        may_round=False,
     )
     return y if bias is None else y + op.broadcastable(bias, y.shape)
 

@@ -89,7 +89,7 @@ def _tables(length: Dim, size: Dim, sign: int) -> _Tables:
             reversal[i + 1] = reversal[(i + 1) // 2] // 2 + (i + 1) % 2 * (size // 2)
         _fill_roots(roots, sign)
         with loops.when(length < size):
-            scale = loops.let(1.0 / sc.cast(size, "float64"))
+            scale = loops.let(1.0 / _as_float(size))
             with loops.loop(size) as n:
                 _store(chirp, n, (0.0, 0.0))
                 _store(response, n, (0.0, 0.0))
@@ -156,9 +156,14 @@ def _unscramble(work: loops.Buffer, roots: Array) -> None:
 
 
 def _turned(steps: Dim, per_half_turn: Dim, sign: int) -> Complex:
-    part = sc.cast(steps, "float64") / sc.cast(per_half_turn, "float64")
+    part = _as_float(steps) / _as_float(per_half_turn)
     angle = loops.let(part * sc.as_expr(sign * math.pi, "float64"))
     return loops.let(tirx.cos(angle)), loops.let(tirx.sin(angle))
+
+
+def _as_float(count: Dim) -> Scalar:
+    """Through memory, since TVM's interval analysis fails on a float whose bounds it knows."""
+    return loops.variable(count, "float64").value
 
 
 def _times(x: Complex, y: Complex) -> Complex:

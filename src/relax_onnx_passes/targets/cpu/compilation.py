@@ -8,6 +8,7 @@ import tvm
 from tvm import relax, s_tir, tirx
 
 from relax_onnx_passes.targets.cpu.alignment import AcceptUnalignedTensors
+from relax_onnx_passes.targets.cpu.bytecode import ShareShapes
 from relax_onnx_passes.targets.cpu.kernel import FUSED
 from relax_onnx_passes.tir.faults import SCHEDULED
 
@@ -65,6 +66,7 @@ def compile_optimized(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.runti
         transform.LowerRuntimeBuiltin(),
         transform.ComputePrimValue(),
         transform.VMShapeLower(),
+        ShareShapes,
         transform.AttachGlobalSymbol(),
     ]
     pipeline = tvm.transform.Sequential(passes)

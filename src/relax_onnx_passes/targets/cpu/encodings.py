@@ -2,7 +2,8 @@
 
 A panel is a run of chunks. A chunk is a header, such as a block's scales, and then groups, each of
 which holds a few steps in depth. Few rows decode the groups in registers, and so read the weights
-from memory just once. For more rows, a task first decodes its panels into its cache.
+from memory just once. For more rows, a task first decodes its panels into its cache, unless the
+rows are rounded: integers are cheap enough to decode for each tile.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from relax_onnx_passes.targets.cpu import vectors
+from relax_onnx_passes.targets.cpu.rounded_rows import NOTES
 from relax_onnx_passes.targets.cpu.routines import routine
 from relax_onnx_passes.targets.cpu.tiles import Sums, Tile, by_height
 from relax_onnx_passes.targets.cpu.vectors import Pointer
@@ -114,6 +116,40 @@ class Blocks(Encoding):
         return scales * vectors.like(scales, 2.0 ** (self.bits - 32))
 
 
+@dataclass(frozen=True)
+class BlockPairs(Blocks):
+    """The same words, for `RoundedRows`: a step takes one int16 from each half of a word.
+
+    Codes narrower than a byte are not masked: each comes with the ones above it, which the rows
+    cancel. So all but the top one are unsigned, and the rows bring the sum that centers them.
+    """
+
+    @property
+    def steps(self) -> int:  # type: ignore[override]
+        return 16 // self.bits
+
+    def decode(self, at: Pointer, header: list[Pointer], lanes: int) -> Iterator[Scalar]:
+        halves = loops.let(_load(at, "int16", 2 * lanes))
+        for k in range(self.steps):
+            codes = halves >> vectors.like(halves, self.bits * k)
+            is_masked = self.bits == 8 and k == 0
+            yield vectors.bits_as(codes & vectors.like(codes, 255) if is_masked else codes, "int32")
+
+    def factor(self, header: list[Pointer], lanes: int) -> Scalar:
+        return _floats(header[0], self.scale_type, lanes)
+
+    def product(self, sums: Scalar, notes: Pointer, header: list[Pointer], lanes: int) -> Scalar:
+        """A block's sums as floats, not yet times the `factor`."""
+        unit, excess, total = (
+            vectors.splat(vectors.bits_as((notes + 2 * k).load(2), dtype), lanes)
+            for k, dtype in enumerate(("float32", "int32", "float32"))
+        )
+        steps = vectors.convert(sums - excess, "float32")
+        if self.zero_type:
+            steps -= _floats(header[1], self.zero_type, lanes) * total
+        return steps * unit
+
+
 class _Chunk:
     """Where the parts of a panel's chunk are."""
 
@@ -122,7 +158,7 @@ class _Chunk:
         size = (sum(form.header) + groups * form.group_size) * tile.width
         start = (data + number * size).fixed()
         self._groups = start + sum(form.header) * tile.width
-        self._headers = [
+        self.headers = [
             [
                 start + sum(form.header[:k]) * tile.width + size * v * tile.lanes
                 for k, size in enumerate(form.header)
@@ -136,13 +172,11 @@ class _Chunk:
     def steps(self, group: Dim) -> Iterator[tuple[Scalar, ...]]:
         """The panel's vectors for each step of a group."""
         form, lanes = self._form, self._tile.lanes
-        starts = (
-            self.group(group) + v * lanes * form.group_size for v in range(len(self._headers))
-        )
-        return zip(*(form.decode(at, header, lanes) for at, header in zip(starts, self._headers)))
+        starts = (self.group(group) + v * lanes * form.group_size for v in range(len(self.headers)))
+        return zip(*(form.decode(at, header, lanes) for at, header in zip(starts, self.headers)))
 
     def factors(self) -> list[Scalar | None]:
-        return [self._form.factor(header, self._tile.lanes) for header in self._headers]
+        return [self._form.factor(header, self._tile.lanes) for header in self.headers]
 
 
 @routine
@@ -175,13 +209,14 @@ def multiply_encoded(
     tile: Tile,
     form: Encoding,
 ) -> None:
-    """`tiles.multiply` for few rows, straight from the encoded panels."""
+    """`tiles.multiply`, straight from the encoded panels."""
+    most = tile.height if isinstance(form, BlockPairs) else _DECODED_ROWS
 
     def write(first: Dim, height: int) -> None:
         positions = [loops.let(sc.minimum(first + r, count - 1)) for r in range(height)]
         rows = [(left + offsets[position]).fixed() for position in positions]
         with loops.loop(panels) as panel:
-            zero = vectors.splat(0, tile.lanes, tile.arithmetic.total)
+            zero = vectors.splat(0, tile.lanes, out.dtype)
             totals = [[vectors.Register(zero) for _ in range(tile.vectors)] for _ in rows]
             with loops.loop(chunks) as number:
                 chunk = _Chunk(data, panel * chunks + number, groups, tile, form)
@@ -195,12 +230,14 @@ def multiply_encoded(
                 for r, registers in enumerate(totals):
                     for v, (total, factor) in enumerate(zip(registers, chunk.factors())):
                         part = sums.total(r, v)
+                        if isinstance(form, BlockPairs):
+                            notes = rows[r] + 2 * chunks * groups * form.steps + number * NOTES
+                            part = form.product(part, notes, chunk.headers[v], tile.lanes)
                         total.value = (part if factor is None else part * factor) + total.value
             for position, registers in zip(positions, totals):
                 for v, total in enumerate(registers):
                     at = out + position * out_stride + panel * tile.width + v * tile.lanes
                     at.store(total.value)
 
-    with loops.loop(sc.ceildiv(count, _DECODED_ROWS)) as turn:
-        first = turn * _DECODED_ROWS
-        by_height(count - first, (1, _DECODED_ROWS), lambda height: write(first, height))
+    with loops.loop(sc.ceildiv(count, most)) as turn:
+        by_height(count - turn * most, (1, most), lambda height: write(turn * most, height))

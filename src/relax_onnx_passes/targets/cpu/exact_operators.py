@@ -11,11 +11,9 @@ from relax_onnx_passes.dialect.ops import is_absent
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.emit.builder import current
 from relax_onnx_passes.operators import window as windows
-from relax_onnx_passes.targets.cpu import formulas, integer_products, rows, vector_math, weights
-from relax_onnx_passes.targets.cpu.arithmetic import Arithmetic
+from relax_onnx_passes.targets.cpu import formulas, integer_products, products, rows, vector_math
 from relax_onnx_passes.targets.cpu.attention import Attention, Scoring
 from relax_onnx_passes.targets.cpu.convolution import Window
-from relax_onnx_passes.targets.cpu.gemm import Matmul
 from relax_onnx_passes.targets.cpu.graph import Map, Node, Read
 from relax_onnx_passes.targets.cpu.kernel import Kernel
 from relax_onnx_passes.targets.cpu.pointwise import (
@@ -28,7 +26,6 @@ from relax_onnx_passes.targets.cpu.pointwise import (
 from relax_onnx_passes.targets.cpu.pooling import pool
 from relax_onnx_passes.targets.cpu.reduction import reduced
 from relax_onnx_passes.targets.cpu.relax_operators import Site, apply, is_short, permuted
-from relax_onnx_passes.targets.cpu.tiles import Tile
 from relax_onnx_passes.tensor.movement import padded_index, sliced_index
 from relax_onnx_passes.tensor.narrow import code_at
 from relax_onnx_passes.tensor.operator import attributes_of
@@ -220,11 +217,8 @@ def _integer_convolution(
 
 @_translates("block_matmul", lambda call: _has_constants(1, 2, 3)(call) and call.ty.ndim > 1)
 def _block_matmul(
-    site: Site, a: Node, codes: Node, scales: Node, zeros: Node | None, *, bits: int
+    site: Site, a: Node, codes: Node, scales: Node, zeros: Node | None, **options: Any
 ) -> Node:
     assert codes.value is not None and scales.value is not None
-    tile = Tile.choose(site.machine, Arithmetic.plain("float32"), site.shape[-1])
-    packed = weights.of_blocks(
-        codes.value, scales.value, zeros.value if zeros else None, bits, tile
-    )
-    return Matmul(a, packed, site.shape, is_batched=False)
+    operands = (codes.value, scales.value, zeros.value if zeros else None)
+    return products.block_matmul(a, *operands, site.shape, site.machine, **options)

@@ -36,7 +36,7 @@ class Gemm(Node):
 
     def __init__(self, shape: Shape, left: Node, weights: Weights, batch: Shape, rows: Shape):
         accesses = [Access(left), Access(weights.node)]
-        super().__init__(shape, weights.tile.arithmetic.total, accesses)
+        super().__init__(shape, weights.total, accesses)
         self.weights, self.batch, self.rows = weights, batch, rows
 
     def locate(self, kernel: Kernel) -> tuple[Callable[[Shape, Shape], Pointer], list[Dim], Dim]:
@@ -58,6 +58,7 @@ class Gemm(Node):
         # Few rows decode the weights as they go.
         can_decode = isinstance(weights, Encoded) and not taps[1:] and steps == weights.steps
         is_few = dims.simplify(rows <= tile.height) if can_decode else False
+        decodes = True if isinstance(weights, Encoded) and not weights.is_staged else is_few
 
         def panels_of(block: Dim) -> Dim:
             is_even = dims.same(weights.panels % span, 0)
@@ -91,7 +92,7 @@ class Gemm(Node):
                     )
                 tiles.multiply(tile, left, weights.right(data, panels), sums, stride, ahead)
 
-            _either(is_few, decoding, decoded)
+            _either(decodes, decoding, decoded)
             self._finish(kernel, store, batch, table, block * stride, sums, stride)
 
         bands = bands_of(tile_count, _BLOCK_TILES // (2 if weights.is_staged else 1))

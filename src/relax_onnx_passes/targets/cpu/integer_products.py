@@ -55,7 +55,9 @@ class _Constants:
             tile, matrices = Tile.choose(machine, quads, columns), as_matrices(self.in_groups(4))
             if not quads.widening:
                 return weights.packed_bytes(matrices, tile)
-            if found := weights.without_saturation(matrices, tile):
+            if found := weights.without_saturation(
+                matrices, tile, sc.ceildiv(self.codes.shape[1], 4)
+            ):
                 return found
         matrices = as_matrices(self.in_groups(2))
         zeros = self.zeros.reshape(*matrices.shape[:-2], columns)

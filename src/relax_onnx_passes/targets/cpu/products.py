@@ -1,8 +1,13 @@
 """Choosing the kernel for a product or a convolution of floats or of wide integers."""
 
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
 from tvm import tirx
 
 from relax_onnx_passes.emit import dims
+from relax_onnx_passes.emit.builder import current
 from relax_onnx_passes.targets.cpu import softmax_fusion, weights, winograd
 from relax_onnx_passes.targets.cpu.arithmetic import Arithmetic
 from relax_onnx_passes.targets.cpu.convolution import Dense, Window, as_matrices
@@ -12,6 +17,7 @@ from relax_onnx_passes.targets.cpu.graph import Node, Read
 from relax_onnx_passes.targets.cpu.machine import Machine
 from relax_onnx_passes.targets.cpu.pointwise import broadcast_index
 from relax_onnx_passes.targets.cpu.reduction import Reduce
+from relax_onnx_passes.targets.cpu.rounded_rows import RoundedRows
 from relax_onnx_passes.targets.cpu.tiles import Tile
 from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
@@ -19,6 +25,7 @@ from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
 
 _MAX_THIN = 2  # rows or columns of a product that is better done without tiles
 _MAX_TINY = 4
+_MAX_DECODING_ROWS = 4  # decoding needs the other registers
 
 
 def matmul(a: Node, b: Node, shape: Shape, machine: Machine) -> Node:
@@ -31,6 +38,28 @@ def matmul(a: Node, b: Node, shape: Shape, machine: Machine) -> Node:
         return _as_reduction(a, b, shape)
     tile = Tile.choose(machine, Arithmetic.plain(a.dtype), shape[-1])
     return Matmul(a, weights.of_floats(b, tile, is_narrow=True), shape, is_batched)
+
+
+def block_matmul(
+    a: Node,
+    codes: np.ndarray,
+    scales: np.ndarray,
+    zeros: np.ndarray | None,
+    shape: Shape,
+    machine: Machine,
+    *,
+    bits: int,
+    may_round: bool,
+) -> Node:
+    _, blocks, size = codes.shape
+    block, tile = size * 8 // bits, Tile.choose(machine, Arithmetic.plain("float32"), shape[-1])
+    is_whole = size % 4 == 0 and dims.same(a.shape[-1], blocks * block)
+    if may_round and machine.pairs.intrinsic and is_whole:
+        shared = current().memo.setdefault(("rounded", a, block, bits), RoundedRows(a, block, bits))
+        a = cast(Node, shared)
+        tile = Tile.choose(machine, machine.pairs, shape[-1])
+        tile = replace(tile, height=min(tile.height, _MAX_DECODING_ROWS))
+    return Matmul(a, weights.of_blocks(codes, scales, zeros, bits, tile), shape, is_batched=False)
 
 
 def convolution(

@@ -15,7 +15,7 @@ from relax_onnx_passes.emit.builder import current
 from relax_onnx_passes.targets.cpu.vectors import Pointer
 from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
-from relax_onnx_passes.tir.faults import SCHEDULED
+from relax_onnx_passes.tir.faults import SCHEDULED, keep_whole
 from relax_onnx_passes.tir.scalar import Dim
 
 _ANY_SIZE = 1 << 56
@@ -37,6 +37,8 @@ def routine(write: Callable[..., None]) -> Callable[..., None]:
         if key not in known:
             function = _function(functools.partial(write, **options), types)
             known[key] = module.add_func(function, write.__name__.lstrip("_"))
+        for scratch in (x.buffer for x in arguments if isinstance(x, Pointer)):
+            loops.add(keep_whole(scratch.var))
         values = (x.address if isinstance(x, Pointer) else _kept_wide(x) for x in arguments)
         loops.add(tirx.Evaluate(known[key](*values)))
 

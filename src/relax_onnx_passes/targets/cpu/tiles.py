@@ -40,16 +40,15 @@ class Tile:
     def unroll(self) -> int:
         """LLVM would regroup the plain integer sums of several steps, and run out of registers."""
         is_float = self.arithmetic.total.startswith("float")
-        is_fused = is_float or (self.arithmetic.intrinsic and self.arithmetic.accumulates)
-        return _UNROLL if is_fused else 1
+        return max(_UNROLL, self.arithmetic.run) if is_float or self.arithmetic.intrinsic else 1
 
     @staticmethod
     def choose(machine: Machine, arithmetic: Arithmetic, columns: Dim) -> Tile:
         """Three quarters of the registers accumulate, in the shape that pads `columns` least."""
         accumulators, lanes = machine.registers * 3 // 4, machine.lanes(arithmetic.total)
         counts: tuple[int, ...] = (2, 3, 1) if machine.registers < 32 else (4, 3, 2, 1)
-        if not arithmetic.accumulates and machine.registers < 32:  # a product needs a register
-            counts = (2, 1)
+        if not arithmetic.accumulates and machine.registers < 32:  # products need registers too
+            accumulators, counts = machine.registers // 2, (2, 1)
         tiles = [Tile(min(accumulators // n, _MAX_TILE_ROWS), n, lanes, arithmetic) for n in counts]
         if not dims.is_static(columns):
             return tiles[0]
@@ -78,10 +77,32 @@ class Sums:
         """One step in depth."""
         arithmetic, self._turn = self._tile.arithmetic, (self._turn + 1) % len(self._sets)
         for row, registers in zip(rows, self._sets[self._turn]):
-            group = (row + step * arithmetic.group).load(arithmetic.group)
-            left = vectors.splat(vectors.bits_as(group, arithmetic.total), self._tile.lanes)
+            left = self._lane(row, step)
             for register, vector in zip(registers, right):
                 register.value = arithmetic.multiply_add(register.value, left, vector)
+
+    def add_run(
+        self, rows: Sequence[Pointer], first: Dim, right: Callable[[Dim], list[Scalar]]
+    ) -> None:
+        """The steps of one run, which are widened together."""
+        arithmetic = self._tile.arithmetic
+        if arithmetic.run == 1:
+            return self.add(rows, first, right(first))
+        narrow: dict[Register, Register] = {}
+        for step in (first + k for k in range(arithmetic.run)):
+            columns = right(step)
+            for row, registers in zip(rows, self._sets[0]):
+                left = self._lane(row, step)
+                for register, vector in zip(registers, columns):
+                    earlier = narrow[register].value if register in narrow else None
+                    narrow[register] = Register(arithmetic.pair_sums(left, vector, earlier))
+        for register, sums in narrow.items():
+            register.value = arithmetic.widened_add(register.value, sums.value)
+
+    def _lane(self, row: Pointer, step: Dim) -> Scalar:
+        arithmetic = self._tile.arithmetic
+        group = (row + step * arithmetic.group).load(arithmetic.group)
+        return vectors.splat(vectors.bits_as(group, arithmetic.total), self._tile.lanes)
 
     def total(self, row: int, vector: int) -> Scalar:
         first, *others = (registers[row][vector].value for registers in self._sets)
@@ -176,16 +197,16 @@ def _multiply(
                 rows = [(left + start + taps[tap]).fixed() for start in starts]
                 columns = (right + panel * panel_stride + tap * length * step_stride).fixed()
 
-                def step(k: Dim) -> None:
-                    sums.add(rows, k, _row(columns + k * step_stride, tile))
+                def step(k: Dim) -> list[Scalar]:
+                    return _row(columns + k * step_stride, tile)
 
                 with loops.loop(rounds) as i:
                     (upcoming + ((panel * tap_count + tap) * rounds + i) * pace).prefetch()
-                    for k in range(tile.unroll):
-                        step(i * tile.unroll + k)
+                    for k in range(0, tile.unroll, tile.arithmetic.run):
+                        sums.add_run(rows, i * tile.unroll + k, step)
                 if tile.unroll > 1:
                     with loops.loop(length - rounds * tile.unroll) as k:
-                        step(rounds * tile.unroll + k)
+                        sums.add(rows, last := rounds * tile.unroll + k, step(last))
             if tile.arithmetic.widening:  # see `weights.without_saturation`
                 extras = (right + panel * panel_stride + tap_count * length * step_stride).fixed()
                 with loops.loop(extras[0]) as extra:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
+from relax_onnx_passes.targets.cpu import vectors
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.loops import let
 from relax_onnx_passes.tir.scalar import Scalar
@@ -48,7 +49,7 @@ def _clamp(x: Scalar, low: float, high: float) -> Scalar:
 
 def nearest_integer(x: Scalar) -> Scalar:
     """As an int32, with ties to even, for a magnitude below 2**22."""
-    return tirx.reinterpret("int32", x + sc.as_expr(_ROUNDER)) - _ROUNDER_BITS
+    return vectors.bits_as(x + sc.as_expr(_ROUNDER), "int32") - _ROUNDER_BITS
 
 
 def _exp_parts(x: Scalar) -> tuple[Scalar, Scalar]:

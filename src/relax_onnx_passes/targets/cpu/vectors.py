@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import tvm
@@ -134,3 +135,12 @@ def bits_as(vector: Scalar, dtype: str) -> Scalar:
 def shuffle(a: Scalar, b: Scalar, picks: list[int]) -> Scalar:
     """The lanes `picks` of `a` followed by `b`."""
     return tirx.Shuffle([a, b], [sc.as_expr(pick, "int32") for pick in picks])
+
+
+def across(vector: Scalar, combine: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
+    """All lanes combined, in each lane."""
+    lanes = lanes_of(vector)
+    for distance in (1 << k for k in range(lanes.bit_length() - 1)):
+        own = loops.let(vector)
+        vector = combine(own, shuffle(own, own, [lane ^ distance for lane in range(lanes)]))
+    return vector

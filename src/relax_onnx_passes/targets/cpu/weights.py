@@ -5,8 +5,10 @@ Constants are packed when the model is compiled, so that the inner loop reads in
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,7 +26,10 @@ from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Shape
 
-_MAX_EXTRA_STEPS = 0.15  # beyond this share, pairs of int16 are faster
+# What a step of bytes costs by the length of its run, as an extra step, and as pairs of int16.
+_STEP_COSTS, _EXTRA_STEP_COST, _PAIRS_COST = {1: 1.0, 2: 0.87, 4: 0.77, 8: 0.73}, 1.1, 1.35
+_SAMPLED_PANELS = 4
+_TOP_SIGNS = np.array([0, 0x80, 0, 0x80], np.uint8)  # of the codes at the top of each int16
 _SMALL = 1 << 15  # elements; fewer are stored as they are multiplied
 
 
@@ -36,6 +41,7 @@ class Weights:
     def __init__(self, node: Node, tile: Tile, steps: Dim, columns: Dim) -> None:
         self.node, self.tile, self.steps, self.columns = node, tile, steps, columns
         self.panels = dims.simplify(sc.ceildiv(columns, tile.width))
+        self.total = tile.arithmetic.total
 
     def stage(self, kernel: Kernel, batch: Shape, first: Dim, count: Dim, to: Pointer) -> None:
         """Write `count` panels to where `right` will look for them."""
@@ -63,12 +69,12 @@ class Packed(Weights):
 
 
 class Encoded(Packed):
-    is_staged = True
-
     def __init__(self, node: Node, tile: Tile, columns: int, form: Encoding, chunks: int) -> None:
         size = node.shape[-1] // chunks // tile.width - sum(form.header)
         self.form, self.chunks, self.groups = form, chunks, size // form.group_size
         super().__init__(node, tile, chunks * self.groups * form.steps, columns)
+        self.is_staged = not isinstance(form, encodings.BlockPairs)
+        self.total = self.total if self.is_staged else "float32"
 
     def stage(self, kernel: Kernel, batch: Shape, first: Dim, count: Dim, to: Pointer) -> None:
         data = self.panel(kernel, batch, first)
@@ -128,36 +134,62 @@ def of_pairs(codes: np.ndarray, zeros: np.ndarray, tile: Tile) -> Weights:
     return _encoded(header, _by_vector(_grouped(codes, 2), tile, form.steps), tile, columns, form)
 
 
-def without_saturation(codes: np.ndarray, tile: Tile) -> Packed | None:
-    """int8 codes for a product that saturates the sum of each pair, unless too many pairs would.
+def without_saturation(codes: np.ndarray, tile: Tile, period: int) -> Packed | None:
+    """int8 codes for a product that sums in int16, unless too many of its sums could overflow.
 
-    No bytes can saturate two weights whose sum is within 128 of zero. Of any other pair, the second
-    moves to an extra step. A panel ends in their count, and the position and weights of each.
+    No bytes can overflow a sum whose weights of each sign add up to at most 128. Weights that pass
+    this move to extra steps. A panel ends in their count, and each one's position and weights.
+    Runs of steps start anew after each `period` of them.
     """
     *_, depth, columns = codes.shape
-    steps, codes = depth // 4, np.array(codes, order="C")
-    firsts, seconds = codes[..., ::2, :], codes[..., 1::2, :]
-    moved = np.zeros_like(codes)
-    np.copyto(moved[..., 1::2, :], seconds, where=abs(firsts.astype(np.int16) + seconds) > 128)
+    by_step = _panels(codes.reshape(*codes.shape[:-2], depth // 4, 2, 2, columns), tile)
+    sample = by_step[..., :: max(1, by_step.shape[-2] // _SAMPLED_PANELS), :]
+
+    def cost(run: int) -> float:
+        is_used = _excess(sample, run).any((-4, -3, -1))
+        return _STEP_COSTS[run] + _EXTRA_STEP_COST * float(is_used.mean())
+
+    run = min((run for run in _STEP_COSTS if period % run == 0), key=cost)
+    if cost(run) > _PAIRS_COST:
+        return None
+    moved = _excess(by_step, run)
+    moved_again = _excess(moved, 1)
+    main, *layers = (
+        np.moveaxis(_grouped(x.reshape(*x.shape[:-5], depth, -1), 4), -1, -2)
+        for x in (by_step - moved, moved - moved_again, moved_again)
+    )
     main, extra = (
-        np.moveaxis(_panels(_grouped(x, 4), tile), -2, -3) for x in (codes - moved, moved)
+        x.reshape(*x.shape[:-2], -1, tile.width, x.shape[-1]).swapaxes(-1, -2)
+        for x in (main, np.concatenate(layers, -1))
     )
     is_used = extra.any(-1)
     counts = is_used.sum(-1)
-    if counts.mean() > _MAX_EXTRA_STEPS * steps:
-        return None
     positions = np.argsort(~is_used, -1, kind="stable")[..., : counts.max(), None]
-    records = [positions.repeat(tile.lanes, -1), np.take_along_axis(extra, positions, -2)]
+    steps = (positions % (depth // 4)).repeat(tile.lanes, -1)
+    records = [steps, np.take_along_axis(extra, positions, -2)]
     parts = [main, counts[..., None].repeat(tile.lanes, -1), np.concatenate(records, -1)]
     flat = [x.reshape(*counts.shape, math.prod(x.shape[counts.ndim :])) for x in parts]
     panels = np.concatenate(flat, -1, dtype=np.int32)
-    return Packed(Source(dtypes.to_constant(panels)), tile, steps, columns)
+    tile = replace(tile, arithmetic=replace(tile.arithmetic, run=run))
+    return Packed(Source(dtypes.to_constant(panels)), tile, depth // 4, columns)
+
+
+def _excess(codes: np.ndarray, run: int) -> np.ndarray:
+    """Of codes `[..., step, half of a lane, byte, panel, column]`, those that overflow a run."""
+    runs = codes.reshape(*codes.shape[:-5], -1, run, *codes.shape[-4:])
+    excess, above, below = np.zeros_like(runs), np.int16(0), np.int16(0)
+    for step, byte in itertools.product(range(run), range(2)):
+        code = runs[..., step, :, byte, :, :]
+        above, below = above + np.maximum(code, 0), below + np.minimum(code, 0)
+        is_over = ((code > 0) & (above > 128)) | ((code < 0) & (below < -128))
+        excess[..., step, :, byte, :, :] = code * is_over
+    return excess.reshape(codes.shape)
 
 
 def of_blocks(
     codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray | None, bits: int, tile: Tile
 ) -> Weights:
-    """The operands of `block_matmul`."""
+    """The operands of `block_matmul`. A tile of integers takes `RoundedRows`."""
     middle, (columns, _, size) = 1 << (bits - 1), codes.shape
     signs = pack_bits(np.full(8 // bits, middle, np.uint8), bits)
     if size % 4:
@@ -169,10 +201,11 @@ def of_blocks(
     if zeros is not None and (offsets := zeros.T.astype(np.float32) - middle).any():
         is_whole = np.array_equal(offsets, offsets.astype(np.int8))
         header.append(offsets.astype(np.int8) if is_whole else offsets)
-    form = encodings.Blocks(
-        bits, header[0].dtype.name, header[1].dtype.name if header[1:] else None
-    )
-    words = (codes ^ signs).view(np.int32).transpose(1, 2, 0)
+    is_float = tile.arithmetic.group == 1
+    kind = encodings.Blocks if is_float else encodings.BlockPairs
+    form = kind(bits, header[0].dtype.name, header[1].dtype.name if header[1:] else None)
+    words = codes.view(np.int32) ^ (signs.repeat(4) if is_float else _TOP_SIGNS).view(np.int32)
+    words = words.transpose(1, 2, 0)
     return _encoded(header, _panels(words, tile), tile, columns, form)
 
 

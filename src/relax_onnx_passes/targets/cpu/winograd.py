@@ -1,14 +1,13 @@
 """A 3 by 3 convolution with a quarter to a half of the multiplications.
 
 A task transforms a band of squares, multiplies each position's plane by its own matrix, and
-transforms the sums back, all in its cache. The transforms would spread a NaN or an infinity over
-a whole square, so a square whose results are not all finite is computed again, directly.
+transforms the sums back, all in its cache. The transforms would spread a NaN, an infinity or a huge
+value's rounding over a whole square, so such a square is computed again, directly.
 """
 
 from collections.abc import Callable
 
 import numpy as np
-from tvm import tirx
 
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.targets.cpu import tiles, vectors, weights
@@ -103,19 +102,17 @@ class Winograd(Node):
                     tile, left, right, sums + position * sum_plane + row * width, width, ahead
                 )
 
-            done, probe = (
-                vectors.on_stack(side * side * width, self.dtype),
-                vectors.on_stack(1, self.dtype),
-            )
+            done = vectors.on_stack(side * side * width, self.dtype)
+            ok = vectors.on_stack(1, "int32")
             filled, start = loops.let(panels * tile.width), panel * tile.width
             with loops.loop(count) as s:
                 square = split_index(first + s, grid)
-                transforms.transform_output(
-                    sums + s * width, sum_plane, filled, done, probe, **options
-                )
-                with loops.when(tirx.abs(probe[0]) < sc.as_expr(np.inf)):
-                    pass
-                with loops.otherwise():
+                inside = [
+                    sc.minimum(n - i * side, side) for n, i in zip(self.shape[2:], square[1:])
+                ]
+                transforms.transform_output(sums + s * width, sum_plane, filled, done, **options)
+                transforms.judge(done, *inside, filled, ok, **options)
+                with loops.when(sc.equal(ok[0], 0)):
                     filters = kernel.pointer(self._plain, (0, start)), self._plain.shape[1]
                     transforms.convolve_directly(*source(square), *filters, filled, done, **options)
                 self._finish(kernel, store, square, start, done, filled)

@@ -4,9 +4,11 @@ They evaluate polynomials at a few points and at infinity. In memory, a transfor
 plane of channels for each of its `(side + 2) ** 2` positions.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from tvm import tirx
 
 from relax_onnx_passes.targets.cpu import vectors
 from relax_onnx_passes.targets.cpu.routines import routine
@@ -17,6 +19,8 @@ from relax_onnx_passes.tir.scalar import Dim, Scalar
 
 # Points whose powers stay near 1 round less than the usual 1 and 2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+_MAX_CONTRAST = 1024  # of a square's total magnitude to that of its least pixel
+_ORDINARY = 16  # a mean magnitude whose rounding is negligible beside any pixel
 
 
 def _others(side: int) -> list[np.ndarray]:
@@ -93,23 +97,35 @@ def transform_input(
 
 @routine
 def transform_output(
-    sums: Pointer, plane: Dim, channels: Dim, out: Pointer, probe: Pointer, *, side: int, lanes: int
+    sums: Pointer, plane: Dim, channels: Dim, out: Pointer, *, side: int, lanes: int
 ) -> None:
-    """`out` is [side, side, channels]. `probe` gets the sum of it all; `sums` is overwritten."""
+    """`out` is [side, side, channels]; `sums` is overwritten."""
     size, matrix, steps = side + 2, _output_matrix(side), channels // lanes
     with loops.grid([size, steps]) as (j, step):
         column = (sums + j * plane + step * lanes).fixed()
         items = [(column + i * size * plane).load(lanes) for i in range(size)]
         _apply(matrix, items, lambda i: column + i * size * plane)
-    total = vectors.Register(vectors.splat(0.0, lanes))
     with loops.grid([side, steps]) as (i, step):
         row = (sums + i * size * plane + step * lanes).fixed()
         pixels = [out + (i * side + j) * channels + step * lanes for j in range(side)]
         _apply(matrix, [(row + j * plane).load(lanes) for j in range(size)], pixels.__getitem__)
-        first, *others = (pixel.load(lanes) for pixel in pixels)
-        total.value = sum(others, first) + total.value
-    (parts := vectors.on_stack(lanes, "float32")).store(total.value)
-    probe[0] = sum((parts[lane] for lane in range(1, lanes)), parts[0])
+
+
+@routine
+def judge(
+    square: Pointer, rows: Dim, columns: Dim, channels: Dim, ok: Pointer, *, side: int, lanes: int
+) -> None:
+    """`ok` unless the results are not finite, or so large that their rounding swamps a pixel."""
+    total, least = (vectors.Register(vectors.splat(x, lanes)) for x in (0.0, math.inf))
+    with loops.grid([rows, columns]) as (i, j):
+        own = vectors.Register(vectors.splat(0.0, lanes))
+        with loops.loop(channels // lanes) as step:
+            own.value += tirx.abs((square + (i * side + j) * channels + step * lanes).load(lanes))
+        total.value, least.value = total.value + own.value, sc.minimum(least.value, own.value)
+    floor = vectors.splat(sc.cast(channels * (side * side * _ORDINARY // lanes), "float32"), lanes)
+    margin = least.value * vectors.like(floor, _MAX_CONTRAST) + floor - total.value
+    (parts := vectors.on_stack(lanes, "float32")).store(margin)
+    ok[0] = sum((parts[lane] for lane in range(1, lanes)), parts[0]) > sc.as_expr(0.0)
 
 
 @routine
