@@ -22,6 +22,7 @@ _SPIN_HINTS = {
 }
 _SETTINGS = {
     "MAX_WORKERS": str(MAX_WORKERS),
+    "TASKS_IN_SHARE": "12",
     "SMALL_BYTES": str(32 << 10),  # malloc is as good for less, and leaves no small holes
     "SPIN_HINT": _SPIN_HINTS.get(hardware.architecture(), ""),
     "YIELD_CORE": "SwitchToThread" if os.name == "nt" else "sched_yield",

@@ -1,11 +1,16 @@
 ; The thread pool behind parallel loops. See threads.py.
 ;
-; A loop is a job of `count` tasks. Its caller offers the job to idle workers, takes tasks itself
-; until none is left, and withdraws the offers that nobody took up. So it never waits for a worker
-; that has no core, and callers share the workers without queueing.
+; A loop is a job of tasks, in one share for each thread. Its caller offers the job to idle workers,
+; takes tasks itself until none is left, and withdraws the offers that nobody took up. So it never
+; waits for a worker that has no core, and callers share the workers without queueing. A thread
+; starts on its own share, which it may still have in its cache, and then helps the slower ones.
 
-; The loop's body, its captured values, the next task, an error, and a TVMParallelGroupEnv.
-%Job = type { ptr, ptr, i32, ptr, { ptr, i32 } }
+; The loop's body, its captured values, the threads that have come, an error, a TVMParallelGroupEnv,
+; and the shares.
+%Job = type { ptr, ptr, i32, ptr, { ptr, i32 }, ptr }
+
+; How many of its TASKS_IN_SHARE tasks are taken, alone in a cache line.
+%Share = type { i32, [60 x i8] }
 
 ; A mailbox and the lock that the worker sleeps on, alone in their cache lines. A mailbox holds
 ; 0 (idle), 2 (asleep), a job's address (offered), or that address plus 1 (at work).
@@ -16,6 +21,7 @@
 @spin_rounds = internal global i32 0
 @thread_count = internal global ptr null  ; the key of a thread-local; null in TVM's other callers
 
+declare void @llvm.memset.p0.i32(ptr, i8, i32, i1)
 declare i32 @TVMBackendParallelLaunch(ptr, ptr, i32)
 declare i32 @TVMFFIEnvModRegisterContextSymbol(ptr, ptr)
 declare void @TVMFFIErrorMoveFromRaised(ptr)
@@ -34,23 +40,41 @@ declare ptr @PyThread_tss_get(ptr)
 declare i32 @PyThread_tss_set(ptr, ptr)
 
 ; Runs tasks until none is left. Keeps the first error.
-define internal void @work(ptr %job) {
+define internal void @work(ptr %job, i32 %own) {
 entry:
   %raised = alloca ptr
   %body = load ptr, ptr %job
   %captures.at = getelementptr %Job, ptr %job, i32 0, i32 1
   %captures = load ptr, ptr %captures.at
-  %next.at = getelementptr %Job, ptr %job, i32 0, i32 2
   %error.at = getelementptr %Job, ptr %job, i32 0, i32 3
   %env = getelementptr %Job, ptr %job, i32 0, i32 4
-  %count.at = getelementptr %Job, ptr %job, i32 0, i32 4, i32 1
-  %count = load i32, ptr %count.at
+  %tasks.at = getelementptr %Job, ptr %job, i32 0, i32 4, i32 1
+  %tasks = load i32, ptr %tasks.at
+  %count = udiv i32 %tasks, TASKS_IN_SHARE
+  %shares.at = getelementptr %Job, ptr %job, i32 0, i32 5
+  %shares = load ptr, ptr %shares.at
+  br label %visit
+visit:
+  %visited = phi i32 [ 0, %entry ], [ %more, %leave ]
+  %unwrapped = add i32 %own, %visited
+  %number = urem i32 %unwrapped, %count
+  %share = getelementptr %Share, ptr %shares, i32 %number
+  %first = mul i32 %number, TASKS_IN_SHARE
   br label %claim
 claim:
-  %task = atomicrmw add ptr %next.at, i32 1 monotonic
-  %is_left = icmp slt i32 %task, %count
-  br i1 %is_left, label %run, label %done
+  %seen = load atomic i32, ptr %share monotonic, align 4
+  %seems_left = icmp slt i32 %seen, TASKS_IN_SHARE
+  br i1 %seems_left, label %take, label %leave
+take:
+  %taken = atomicrmw add ptr %share, i32 1 monotonic
+  %is_left = icmp slt i32 %taken, TASKS_IN_SHARE
+  br i1 %is_left, label %run, label %leave
+leave:
+  %more = add i32 %visited, 1
+  %goes_on = icmp slt i32 %more, %count
+  br i1 %goes_on, label %visit, label %done
 run:
+  %task = add i32 %first, %taken
   %status = call i32 %body(i32 %task, ptr %env, ptr %captures)
   %is_fine = icmp eq i32 %status, 0
   br i1 %is_fine, label %claim, label %failed
@@ -107,7 +131,10 @@ accept:
   br i1 %is_ours, label %help, label %idle
 help:
   %job = inttoptr i64 %mail to ptr
-  call void @work(ptr %job)
+  %come.at = getelementptr %Job, ptr %job, i32 0, i32 2
+  %earlier = atomicrmw add ptr %come.at, i32 1 monotonic
+  %own = add i32 %earlier, 1
+  call void @work(ptr %job, i32 %own)
   store atomic i64 0, ptr %mailbox release, align 8
   br label %idle
 }
@@ -183,19 +210,32 @@ entry:
   %setting = call ptr @PyThread_tss_get(ptr %key)
   %count = ptrtoint ptr %setting to i32
   %is_foreign = icmp eq i32 %count, 0
-  br i1 %is_foreign, label %foreign, label %own
+  br i1 %is_foreign, label %foreign, label %ours
+ours:
+  %is_alone = icmp eq i32 %count, 1
+  br i1 %is_alone, label %alone, label %own
+alone:
+  %env = getelementptr %Job, ptr %job, i32 0, i32 4
+  store { ptr, i32 } { ptr null, i32 1 }, ptr %env
+  %outcome = call i32 %body(i32 0, ptr %env, ptr %captures)
+  ret i32 %outcome
 foreign:
   %status = call i32 @TVMBackendParallelLaunch(ptr %body, ptr %captures, i32 %tasks)
   ret i32 %status
 own:
   %with_body = insertvalue %Job zeroinitializer, ptr %body, 0
   %with_captures = insertvalue %Job %with_body, ptr %captures, 1
-  %whole = insertvalue %Job %with_captures, i32 %count, 4, 1
+  %shares = alloca %Share, i32 %count, align 64
+  %bytes = mul i32 %count, 64
+  call void @llvm.memset.p0.i32(ptr %shares, i8 0, i32 %bytes, i1 false)
+  %with_shares = insertvalue %Job %with_captures, ptr %shares, 5
+  %all = mul i32 %count, TASKS_IN_SHARE
+  %whole = insertvalue %Job %with_shares, i32 %all, 4, 1
   store %Job %whole, ptr %job
   %address = ptrtoint ptr %job to i64
   %helpers = sub i32 %count, 1
   %asked = call i32 @offer(i64 %address, i32 %helpers)
-  call void @work(ptr %job)
+  call void @work(ptr %job, i32 0)
   call void @withdraw(i64 %address, i32 %asked)
   %error.at = getelementptr %Job, ptr %job, i32 0, i32 3
   %error = load ptr, ptr %error.at

@@ -116,6 +116,16 @@ def otherwise() -> contextlib.AbstractContextManager[None]:
     return _nest(lambda body: tirx.IfThenElse(first.condition, first.then_case, body))
 
 
+def either(condition: Scalar, yes: Callable[[], None], no: Callable[[], None]) -> None:
+    """Write both sides of an `if`, or just one if the condition is known."""
+    if not sc.is_symbolic(condition):
+        return yes() if condition else no()
+    with when(condition):
+        yes()
+    with otherwise():
+        no()
+
+
 def let(value: Scalar) -> Scalar:
     """Evaluate `value` here, once."""
     if not sc.is_symbolic(value) or isinstance(value, tirx.Var | tirx.IntImm):

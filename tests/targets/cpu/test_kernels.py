@@ -167,3 +167,20 @@ def test_fewer_multiplications_keep_a_huge_value_in_its_window():
     x = random(1, 32, 12, 12)
     x[0, 3, 1, 1], x[0, 5, 8, 9] = -1e9, 1e6
     check(model, {"x": x}, paths=[tuned], atol=5e-5)
+
+
+@pytest.mark.parametrize("groups, depth, maps", [(9, 4, 4), (11, 1, 2), (5, 2, 4), (70, 1, 4)])
+def test_several_groups_in_a_vector(groups, depth, maps):
+    graph = f"""(float[N,{groups * depth},H,W] x) => (y)
+        {{ y = Conv <group = {groups}, pads = [1,0,1,2], strides = [1,2]> (x, w) }}"""
+    model = with_weights(graph, w=(groups * maps, depth, 3, 3))
+    images = [random(n, groups * depth, h, w) for n, h, w in [(1, 1, 1), (2, 5, 37)]]
+    images[1][0, 3, 1, 1] = np.nan
+    check(model, *({"x": x} for x in images), paths=[tuned], atol=1e-5)
+
+
+def test_a_row_times_a_fed_matrix():
+    model = parse("(float[B,1,K] a, float[B,K,N] b) => (y) { y = MatMul(a, b) }")
+    shapes = [(2, 5, 3), (1, 40, 2051), (1, 0, 9)]
+    feed_sets = [{"a": random(b, 1, k), "b": random(b, k, n)} for b, k, n in shapes]
+    check(model, *feed_sets, paths=[tuned], atol=1e-5)

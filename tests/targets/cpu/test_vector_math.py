@@ -28,3 +28,14 @@ def test_error_in_units_of_the_last_place(op, ulps):
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
     error = np.abs(actual[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))
     assert error.max() <= ulps
+
+
+@pytest.mark.parametrize("op", ["Exp", "Tanh"])
+def test_error_in_float64(op):
+    with np.errstate(all="ignore"):
+        x = np.concatenate([EDGES, PATTERNS[::16], np.linspace(-750, 750, 30_001), [5e-324]])
+        expected = WITNESSES[op](x)
+    model = parse(f"(double[N] x) => (double[N] y) {{ y = {op}(x) }}")
+    (actual,) = Session(model).run(None, {"x": x})
+    np.testing.assert_allclose(actual, expected, rtol=1e-15, atol=5e-324)
+    np.testing.assert_array_equal(np.signbit(actual[:2]), np.signbit(expected[:2]))

@@ -26,12 +26,12 @@ def softmax(x: Tensor, *, axis: int) -> Tensor:
 
 @lower("LogSoftmax", 13, 13)
 def log_softmax(x: Tensor, *, axis: int) -> Tensor:
-    shifted = x - op.reduce_max(x, axis, keepdims=True)
+    peak = op.reduce_max(x, axis, keepdims=True)
     # The largest score adds exactly 1 to the sum. Kept apart, it does not swamp the others.
-    is_largest = op.equal(shifted, 0)
-    ties = op.reduce_sum(is_largest.astype(np.int32), axis, keepdims=True) - 1
-    smaller = op.reduce_sum(op.where(is_largest, 0, op.exp(shifted)), axis, keepdims=True)
-    return shifted - log1p(smaller + ties.astype(x.dtype))
+    ties = op.reduce_sum(op.equal(x, peak).astype(np.int32), axis, keepdims=True) - 1
+    shifted = x - peak
+    smaller = op.reduce_sum(op.where(op.equal(shifted, 0), 0, op.exp(shifted)), axis, keepdims=True)
+    return x - peak - log1p(smaller + ties.astype(x.dtype))  # a value used once needs no memory
 
 
 @lower("Hardmax", 13, 13)

@@ -228,6 +228,14 @@ def _taps(
     return taps.normalized() if antialias or exclude_outside else taps
 
 
+def bilinear(x: Tensor, sizes: Sequence[Dim]) -> Tensor:
+    """What `_relax_resize` computes for linear interpolation, but one axis at a time."""
+    stretches = by_sizes(x, range(2, x.ndim), op.constant(sizes, np.int64), "stretch")
+    places = [s.coordinates("half_pixel", (), single=False) for s in stretches]
+    taps = [_taps(*pair, interpolation.LINEAR, 0, 0) for pair in zip(stretches, places)]
+    return _interpolate(x, stretches, taps)
+
+
 def _interpolate(x: Tensor, stretches: Sequence[Stretch], taps: Sequence[Taps]) -> Tensor:
     if not stretches:
         return x

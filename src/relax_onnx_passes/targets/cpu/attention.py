@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.targets.cpu import rows, tiles, transposition, vectors
 from relax_onnx_passes.targets.cpu.arithmetic import Arithmetic
+from relax_onnx_passes.targets.cpu.dots import dots
 from relax_onnx_passes.targets.cpu.graph import Access, Node, Order, Store
 from relax_onnx_passes.targets.cpu.kernel import Kernel
 from relax_onnx_passes.targets.cpu.machine import Machine
@@ -26,6 +27,7 @@ from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
 
 _BLOCK_ROWS = 48  # a multiple of every tile's height
 _BLOCK_KEYS = 64  # and of the widest tile's width
+_FEW_ROWS = 4  # for more, transposing the keys pays
 _FLOATS = Arithmetic.plain("float32")
 
 # From a kernel, a value and its index `[..., query, key]` to what becomes of it.
@@ -86,7 +88,11 @@ class Attention(Node):
             count = loops.let(sc.minimum(row_count - start, _BLOCK_ROWS))
             block = _Block(task[:-1], start, count, self._copies)
             self._find_keys(kernel, block, q)
-            self._score(kernel, block, q)
+            loops.either(
+                dims.simplify(row_count <= _FEW_ROWS) if self._has_keys_in_rows(kernel) else False,
+                lambda: self._score_few(kernel, block),
+                lambda: self._score(kernel, block, q),
+            )
             self._normalize(kernel, block)
             self._mix(kernel, block, v, store)
 
@@ -114,6 +120,27 @@ class Attention(Node):
         # The odd extra keeps rows from sharing a cache's sets.
         block.stride = sc.ceildiv(self._k.shape[-1], _BLOCK_KEYS) * _BLOCK_KEYS + 16
         block.scores = vectors.on_heap(_BLOCK_ROWS * block.stride, self.dtype)
+
+    def _has_keys_in_rows(self, kernel: Kernel) -> bool:
+        *_, down, across = kernel.strides(self._k)
+        is_whole = dims.same(self._k.shape[-2] % kernel.machine.lanes(), 0)
+        return is_whole and dims.is_one(down) and across is not None
+
+    def _score_few(self, kernel: Kernel, block: _Block) -> None:
+        k, lanes = self._k, kernel.machine.lanes()
+        with loops.grid([sc.ceildiv(block.keys, _BLOCK_KEYS), block.count]) as (step, r):
+            done = step * _BLOCK_KEYS
+            corner = (*broadcast_index(k.shape[:-2], block.batch), 0, block.first_key + done)
+            dots(
+                *(
+                    block.queries + block.offsets[r],
+                    kernel.pointer(k, corner),
+                    kernel.strides(k)[-1],
+                ),
+                *(sc.minimum(block.keys - done, _BLOCK_KEYS), k.shape[-2] // lanes),
+                block.scores + r * block.stride + done,
+                lanes=lanes,
+            )
 
     def _score(self, kernel: Kernel, block: _Block, q: Node) -> None:
         tile, k, size = self._key_tile, self._k, q.shape[-1]

@@ -1,4 +1,4 @@
-"""A depthwise convolution, which has no depth to speak of.
+"""A depthwise convolution, or one whose groups are so small that a vector holds several.
 
 Its vectors run along the channels, and a tile is a run of neighbouring pixels, which share their
 loads. It reads the image unpadded, since copying it would cost as much as the convolution.
@@ -29,11 +29,9 @@ _BLOCK_CHANNELS = 256
 
 def is_depthwise(filters: Node, groups: int, machine: Machine) -> bool:
     count, depth, *taps = filters.shape
-    return (
-        (depth, count) == (1, groups)
-        and count >= machine.lanes()
-        and taps[-1] <= _MAX_UNROLLED_TAPS
-    )
+    maps, lanes = count // groups, machine.lanes(filters.dtype)
+    is_small = depth <= maps < lanes <= count and lanes % maps == maps % depth == 0
+    return is_small and taps[-1] * depth <= _MAX_UNROLLED_TAPS
 
 
 class Depthwise(Node):
@@ -42,10 +40,12 @@ class Depthwise(Node):
     def __init__(
         self, image: Node, filters: Node, window: Window, shape: Shape, fill: Node | None = None
     ) -> None:
+        depth, self._maps = filters.shape[1], shape[1] * filters.shape[1] // image.shape[1]
         if filters.value is not None:
-            by_tap: Node = Source(dtypes.to_constant(np.moveaxis(filters.value[:, 0], 0, -1)))
+            by_tap: Node = Source(dtypes.to_constant(np.moveaxis(filters.value, (1, 0), (-2, -1))))
         else:
-            by_tap = view(filters, (*window.taps, shape[1]), lambda i: (i[-1], 0, *i[:-1]))
+            layout = (*window.taps, depth, shape[1])
+            by_tap = view(filters, layout, lambda i: (i[-1], i[-2], *i[:-2]))
         self._image, self._filters, self._window, self._fill = image, by_tap, window, fill
         inputs = [node for node in (image, by_tap, fill) if node]
         super().__init__(shape, filters.dtype, [Access(node) for node in inputs])
@@ -58,6 +58,7 @@ class Depthwise(Node):
         window, lanes = self._window, kernel.machine.lanes(self.dtype)
         image = kernel.contiguous(self._image, [*range(2, len(self.shape)), 1], dense=1)
         filters = kernel.contiguous(self._filters, range(len(self._filters.shape)))
+        depth = filters.shape[-2]
         blocks = sc.ceildiv(channels, _BLOCK_CHANNELS)
         span = min(sc.ceildiv(channels, blocks * lanes) * lanes, channels)
         runs = dims.simplify(sc.ceildiv(width, _RUN))
@@ -77,15 +78,13 @@ class Depthwise(Node):
             with loops.loop(blocks) as block:
                 # The last block overlaps the one before, instead of being partial.
                 c = loops.let(sc.minimum(block * span, channels - span))
+                first_filter = kernel.pointer(filters, (*(0 for _ in window.taps), 0, c))
                 _convolve_run(
-                    *(Pointer(start.buffer, c), lines, line_count, kernel.strides(image)[-1]),
+                    Pointer(start.buffer, c // self._maps * depth),
+                    *(lines, line_count, kernel.strides(image)[-1]),
                     *(first * window.strides[-1] - window.before[-1], image.shape[-1], fill),
-                    *(
-                        kernel.pointer(filters, (*(0 for _ in window.taps), c)),
-                        channels,
-                        sums,
-                        span,
-                    ),
+                    *(first_filter, channels, sums, span),
+                    group=(depth, self._maps),
                     taps=window.taps[-1],
                     stride=window.strides[-1],
                     dilation=window.dilations[-1],
@@ -111,12 +110,18 @@ def _convolve_run(
     out: Pointer,
     channels: Dim,
     *,
+    group: tuple[int, int],
     taps: int,
     stride: int,
     dilation: int,
     lanes: int,
 ) -> None:
-    """`lines` has the offset of each line of the window, or -1 for one outside the image."""
+    """`lines` has the offset of each line of the window, or -1 for one outside the image.
+
+    `group` is a group's inputs and outputs.
+    """
+    depth, maps = group
+    loaded = lanes // maps * depth
     shifts = sorted({x * stride + k * dilation for x in range(_RUN) for k in range(taps)})
     outside = loops.let(vectors.splat(fill[0], lanes))
     is_interior = sc.all_of(first >= 0, first + shifts[-1] < width)
@@ -125,24 +130,28 @@ def _convolve_run(
         sums = [Register(vectors.splat(0, lanes, out.dtype)) for _ in range(_RUN)]
         with loops.loop(line_count) as line:
             start = loops.let(lines[line])
-            row = (filters + line * taps * filter_pitch + c).fixed()
-            weights = [loops.let((row + k * filter_pitch).load(lanes)) for k in range(taps)]
+            row = (filters + line * taps * depth * filter_pitch + c).fixed()
 
-            def pixel(shift: int) -> Scalar:
-                at = image + start + c + (first + shift) * pitch
-                return vectors.convert(at.load(lanes), out.dtype)
+            def pixel(shift: int, d: int) -> Scalar:
+                at = image + start + c // maps * depth + (first + shift) * pitch
+                inputs = vectors.convert(at.load(loaded), out.dtype)
+                picks = [lane // maps * depth + d for lane in range(lanes)]
+                return inputs if maps == 1 else vectors.spread(loops.let(inputs), picks)
 
-            def guarded(shift: int) -> Scalar:
+            def guarded(shift: int, d: int) -> Scalar:
                 is_inside = sc.all_of(start >= 0, sc.within(first + shift, width))
-                return sc.guarded(is_inside, pixel(shift), outside)
+                return sc.guarded(is_inside, pixel(shift, d), outside)
 
-            def accumulate(load: Callable[[int], Scalar]) -> None:
-                for shift in shifts:
-                    value = loops.let(load(shift))
-                    for k, weight in enumerate(weights):
-                        x, between = divmod(shift - k * dilation, stride)
-                        if not between and 0 <= x < _RUN:
-                            sums[x].value = value * weight + sums[x].value
+            def accumulate(load: Callable[[int, int], Scalar]) -> None:
+                for d in range(depth):
+                    places = (row + (k * depth + d) * filter_pitch for k in range(taps))
+                    weights = [loops.let(place.load(lanes)) for place in places]
+                    for shift in shifts:
+                        value = loops.let(load(shift, d))
+                        for k, weight in enumerate(weights):
+                            x, between = divmod(shift - k * dilation, stride)
+                            if not between and 0 <= x < _RUN:
+                                sums[x].value = value * weight + sums[x].value
 
             with loops.when(sc.all_of(is_interior, start >= 0)):
                 accumulate(pixel)

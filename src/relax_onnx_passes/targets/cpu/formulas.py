@@ -6,7 +6,7 @@ import numpy as np
 import tvm
 from tvm import tirx
 
-from relax_onnx_passes.targets.cpu import trigonometry, vector_math
+from relax_onnx_passes.targets.cpu import double_math, trigonometry, vector_math
 from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Scalar
@@ -109,9 +109,9 @@ def _absolute(x: Scalar) -> Scalar:
 
 
 def _float32_or(
-    ours: Callable[[Scalar], Scalar], libm: Callable[[Scalar], Scalar]
+    ours: Callable[[Scalar], Scalar], other: Callable[[Scalar], Scalar]
 ) -> Callable[[Scalar], Scalar]:
-    return lambda x: ours(x) if sc.dtype_of(x) == "float32" else libm(x)
+    return lambda x: ours(x) if sc.dtype_of(x) == "float32" else other(x)
 
 
 def _zero(x: Scalar) -> Scalar:
@@ -155,12 +155,12 @@ FORMULAS: dict[str, Callable[..., Scalar]] = {
         "left_shift": tirx.shift_left,
         "right_shift": tirx.shift_right,
         "sqrt": tirx.sqrt,
-        "exp": _float32_or(vector_math.exp, tirx.exp),
+        "exp": _float32_or(vector_math.exp, double_math.exp),
         "log": _float32_or(vector_math.log, tirx.log),
         "sin": _float32_or(trigonometry.sin, tirx.sin),
         "cos": _float32_or(trigonometry.cos, tirx.cos),
         "erf": _float32_or(vector_math.erf, tirx.erf),
-        "tanh": _float32_or(vector_math.tanh, tirx.tanh),
+        "tanh": _float32_or(vector_math.tanh, double_math.tanh),
     }.items()
 }
 COMBINERS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {

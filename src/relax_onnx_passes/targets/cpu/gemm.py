@@ -92,7 +92,7 @@ class Gemm(Node):
                     )
                 tiles.multiply(tile, left, weights.right(data, panels), sums, stride, ahead)
 
-            _either(decodes, decoding, decoded)
+            loops.either(decodes, decoding, decoded)
             self._finish(kernel, store, batch, table, block * stride, sums, stride)
 
         bands = bands_of(tile_count, _BLOCK_TILES // (2 if weights.is_staged else 1))
@@ -101,7 +101,7 @@ class Gemm(Node):
                 batch, (band, block) = task[:-2], task[-2:]
                 first, end = (quotient(b * tile_count, bands) for b in (band, band + 1))
                 data = vectors.on_heap(span * weights.steps * tile.width, self.dtype)
-                _either(
+                loops.either(
                     is_few,
                     lambda: None,
                     lambda: weights.stage(kernel, batch, block * span, panels_of(block), data),
@@ -209,15 +209,6 @@ def _share(
     pace = sc.ceildiv(weights.panel_bytes, max(rounds, 1))
     pace = loops.let(sc.minimum(quotient(pace + turns - 1, turns), _CACHE_LINE))
     return block + turn * pace * (rounds * panels) // np.dtype(block.dtype).itemsize, pace
-
-
-def _either(condition: sc.Scalar, yes: Callable[[], None], no: Callable[[], None]) -> None:
-    if not sc.is_symbolic(condition):
-        return yes() if condition else no()
-    with loops.when(condition):
-        yes()
-    with loops.otherwise():
-        no()
 
 
 class Matmul(Gemm):

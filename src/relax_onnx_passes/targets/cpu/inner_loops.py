@@ -17,6 +17,7 @@ from relax_onnx_passes.dialect import dtypes
 from relax_onnx_passes.dialect.ops import node_name, operator_name
 from relax_onnx_passes.emit import dims, kernel_calls
 from relax_onnx_passes.emit.builder import Builder, Origin
+from relax_onnx_passes.emit.procedures import OPAQUE
 from relax_onnx_passes.flow.control import TRIP_ATTRIBUTE
 from relax_onnx_passes.targets.cpu.vectors import on_stack
 from relax_onnx_passes.tir import loops
@@ -216,9 +217,11 @@ def _run(body: _Body, count: Dim) -> list[relax.Var]:
                 made[0] = sc.select(_first(buffer(body.proceed)), i + 1, count)
                 advance()
     outputs = [*state, *stacks]
-    kernel = kernel_calls.serial_kernel([*inputs.values(), *outputs, *work.values()], statements)
+    params = [buffer.var for buffer in (*inputs.values(), *outputs, *work.values())]
+    attributes = {"op_pattern": OPAQUE, "tirx.noalias": True, "s_tir": True, SCHEDULED: True}
+    kernel = tirx.PrimFunc(params, loops.root_block(statements)).with_attr(attributes)
     types = [(y.shape, dtypes.from_name(y.dtype)) for y in outputs]
-    return kernel_calls.call(kernel.with_attr(SCHEDULED, True), list(inputs), types)
+    return kernel_calls.call(kernel, list(inputs), types)
 
 
 def _output_types(call: relax.Call) -> list[relax.TensorType]:

@@ -28,7 +28,7 @@ from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
 FUSED = "onnx.fused"  # marks the kernels that are written here
 _MIN_PARALLEL_WORK = 8192  # element operations; below this, waking the threads costs more
 _LINE_CHUNK = 16  # short rows that one task takes
-_ROW_CHUNK = 2048  # a longer row is shared among tasks
+ROW_CHUNK = 2048  # a longer row is shared among tasks
 
 
 @dataclass(frozen=True)
@@ -168,7 +168,7 @@ class Kernel:
     def lines(self, extents: Sequence[Dim], work: Dim) -> Iterator[Shape]:
         """`tasks` for a short body. It takes the divisions for an index once for several."""
         *outer, last = extents
-        if dims.is_static(*extents[1:]):
+        if all(map(dims.is_one, outer)):
             with self.tasks(extents, work) as index:
                 yield index
             return
@@ -188,22 +188,22 @@ class Kernel:
     ) -> Iterator[tuple[Dim, Callable[[Dim], Shape]]]:
         """Tasks that are each a run along the last axis of `order`: its length, and its indices."""
         length = shape[order[-1]] if order else 1
-        is_short = dims.is_static(length) and length <= _ROW_CHUNK
-        chunks = 1 if is_short else dims.simplify(sc.ceildiv(length, _ROW_CHUNK))
+        is_short = dims.is_static(length) and length <= ROW_CHUNK
+        chunks = 1 if is_short else dims.simplify(sc.ceildiv(length, ROW_CHUNK))
         extents = [shape[axis] for axis in order[:-1]]
         tasks = (
             self.lines(extents or [1], work) if is_short else self.tasks([*extents, chunks], work)
         )
         with tasks as task:
             outer, chunk = task[: len(extents)], 0 if is_short else task[-1]
-            start = chunk * _ROW_CHUNK
+            start = chunk * ROW_CHUNK
 
             def index_at(j: Dim) -> Shape:
                 at = dict(zip(order, [*outer, start + j]))
                 return tuple(at.get(axis, 0) for axis in range(len(shape)))
 
             yield (
-                length if is_short else loops.let(sc.minimum(length - start, _ROW_CHUNK)),
+                length if is_short else loops.let(sc.minimum(length - start, ROW_CHUNK)),
                 index_at,
             )
 

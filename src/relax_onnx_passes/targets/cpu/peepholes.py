@@ -5,6 +5,7 @@ from tvm.relax.dpl import is_const, is_op, wildcard
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.rewrite.matching import Match
 from relax_onnx_passes.rewrite.rule import RuleSet
+from relax_onnx_passes.rules.vision.resizing import bilinear
 from relax_onnx_passes.tensor.core import Tensor, respell
 
 peepholes = RuleSet()
@@ -27,3 +28,16 @@ def unflatten_before_product(match: Match) -> Tensor | None:
         return None
     product = respell(rows, (*result.shape[:-1], rows.shape[1])) @ weights
     return product if bias is None else product + bias
+
+
+_image = wildcard().has_dtype("float32")
+_LINEAR = {"method": "linear", "coordinate_transformation_mode": "half_pixel", "layout": "NCHW"}
+
+
+@peepholes.pattern(is_op("relax.image.resize2d")(_image, wildcard()).has_attr(_LINEAR))
+def resize_one_axis_at_a_time(match: Match) -> Tensor | None:
+    """TVM's kernel finds four neighbours anew for each element."""
+    image, result = match[_image], match.value_of(match.var)
+    if result.dtype != image.dtype or not dims.is_static(*image.shape[2:], *result.shape[2:]):
+        return None
+    return bilinear(image, result.shape[2:])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.targets.cpu.graph import Node, Order, Read, Store, followed_axes, probe
-from relax_onnx_passes.targets.cpu.kernel import Kernel, strips
+from relax_onnx_passes.targets.cpu.kernel import ROW_CHUNK, Kernel, strips
 from relax_onnx_passes.targets.cpu.vectors import on_stack
 from relax_onnx_passes.tensor.reductions import reduced_index, reduced_shape
 from relax_onnx_passes.tir import loops
@@ -18,6 +18,7 @@ from relax_onnx_passes.tir.reducers import Combine
 from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
 
 _VECTORS_IN_FLIGHT = 4
+_LONG_ROW, _MANY_ROWS = 512, 16
 _MIN_SHARED_ELEMENTS = 1 << 15
 
 
@@ -64,7 +65,12 @@ class Reduce(Node):
             def finish(j: Dim, total: Scalar) -> None:
                 store(index_at(j), total)
 
-            reduce_lanes(kernel, length, self._extents, item, self._combine, self._identity, finish)
+            is_long = all(
+                not dims.is_static(n) or n >= least
+                for n, least in ((length, _LONG_ROW), (dims.product(self._extents), _MANY_ROWS))
+            )
+            how = _reduce_whole_rows if is_long else reduce_lanes
+            how(kernel, length, self._extents, item, self._combine, self._identity, finish)
 
     def _across_lanes(self, kernel: Kernel, store: Store, axis: int, work: Dim) -> None:
         with kernel.tasks(self.shape, work) as index, kernel.scope():
@@ -124,6 +130,27 @@ def reduce_lanes(
     for start, steps, width in _tiers(length, kernel.machine.lanes(dtype)):
         with loops.loop(steps) as step:
             strip(start + step * width, width)
+
+
+def _reduce_whole_rows(
+    kernel: Kernel,
+    length: Dim,
+    extents: Sequence[Dim],
+    item: Callable[[Dim, Shape], Scalar],
+    combine: Combine,
+    identity: Scalar,
+    finish: Callable[[Dim, Scalar], None],
+) -> None:
+    """`reduce_lanes` with its totals in the cache, so that it reads memory in a straight line."""
+    totals = on_stack(ROW_CHUNK, sc.dtype_of(identity))
+    kernel.along(length, lambda j: totals.__setitem__(j, identity))
+    with loops.grid(extents) as inner:
+
+        def accumulate(j: Dim) -> None:
+            totals[j] = combine(loops.let(totals[j]), loops.let(item(j, inner)))
+
+        kernel.along(length, accumulate)
+    kernel.along(length, lambda j: finish(j, totals[j]))
 
 
 def _tiers(count: Dim, lanes: int) -> list[tuple[Dim, Dim, int]]:

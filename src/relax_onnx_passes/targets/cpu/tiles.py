@@ -38,8 +38,10 @@ class Tile:
 
     @property
     def unroll(self) -> int:
-        """LLVM would regroup the plain integer sums of several steps, and run out of registers."""
-        is_float = self.arithmetic.total.startswith("float")
+        """With more steps in one round, LLVM would run out of registers."""
+        if self.arithmetic.total == "float64":
+            return _UNROLL // 2
+        is_float = self.arithmetic.total == "float32"
         return max(_UNROLL, self.arithmetic.run) if is_float or self.arithmetic.intrinsic else 1
 
     @staticmethod
@@ -210,12 +212,12 @@ def _multiply(
             if tile.arithmetic.widening:  # see `weights.without_saturation`
                 extras = (right + panel * panel_stride + tap_count * length * step_stride).fixed()
                 with loops.loop(extras[0]) as extra:
-                    record = (extras + tile.lanes + extra * (tile.lanes + tile.width)).fixed()
+                    record = (
+                        extras + sc.cast(extras[1], "int64") + extra * (tile.width + 1)
+                    ).fixed()
                     tap = quotient(position := sc.cast(record[0], "int64"), length)
                     at = loops.let(taps[tap] + (position - tap * length) * tile.arithmetic.group)
-                    sums.add(
-                        [left + at + start for start in starts], 0, _row(record + tile.lanes, tile)
-                    )
+                    sums.add([left + at + start for start in starts], 0, _row(record + 1, tile))
             for r in range(height):
                 for v in range(tile.vectors):
                     at = out + r * out_stride + panel * tile.width + v * tile.lanes

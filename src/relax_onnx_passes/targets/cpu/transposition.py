@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.targets.cpu import vectors
 from relax_onnx_passes.targets.cpu.graph import Access, Node, Order, Store
@@ -51,7 +49,7 @@ class Copy(Node):
 
 def is_worth_transposing(node: Node, *axes: int) -> bool:
     is_thin = any(dims.is_static(n := node.shape[axis]) and n < _MIN_SIDE for axis in axes)
-    return np.dtype(node.dtype).itemsize == 4 and not is_thin
+    return node.dtype != "bool" and not is_thin
 
 
 def copy_block(

@@ -137,6 +137,14 @@ def shuffle(a: Scalar, b: Scalar, picks: list[int]) -> Scalar:
     return tirx.Shuffle([a, b], [sc.as_expr(pick, "int32") for pick in picks])
 
 
+def spread(vector: Scalar, picks: list[int]) -> Scalar:
+    """The lanes `picks`, of which there may be more than `vector` has."""
+    if lanes_of(vector) == 1:
+        return splat(vector, len(picks))
+    copies = [vector] * sc.ceildiv(len(picks), lanes_of(vector))
+    return tirx.Shuffle(copies, [sc.as_expr(pick, "int32") for pick in picks])
+
+
 def across(vector: Scalar, combine: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
     """All lanes combined, in each lane."""
     lanes = lanes_of(vector)

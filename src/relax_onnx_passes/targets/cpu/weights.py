@@ -68,6 +68,13 @@ class Packed(Weights):
         return int(self.node.shape[-1] * np.dtype(self.node.dtype).itemsize)
 
 
+class _Split(Packed):
+    """`node` is `[panel, its data]`, with the panels of each group in turn, and then spare ones."""
+
+    def panel(self, kernel: Kernel, batch: Shape, number: Dim) -> Pointer:
+        return kernel.pointer(self.node, (sum(batch) * self.panels + number, 0))
+
+
 class Encoded(Packed):
     def __init__(self, node: Node, tile: Tile, columns: int, form: Encoding, chunks: int) -> None:
         size = node.shape[-1] // chunks // tile.width - sum(form.header)
@@ -138,8 +145,8 @@ def without_saturation(codes: np.ndarray, tile: Tile, period: int) -> Packed | N
     """int8 codes for a product that sums in int16, unless too many of its sums could overflow.
 
     No bytes can overflow a sum whose weights of each sign add up to at most 128. Weights that pass
-    this move to extra steps. A panel ends in their count, and each one's position and weights.
-    Runs of steps start anew after each `period` of them.
+    this move to extra steps. A panel ends in their count and how far off they lie: after all the
+    panels, each as its position and its weights. Runs start anew after each `period` of steps.
     """
     *_, depth, columns = codes.shape
     by_step = _panels(codes.reshape(*codes.shape[:-2], depth // 4, 2, 2, columns), tile)
@@ -163,15 +170,16 @@ def without_saturation(codes: np.ndarray, tile: Tile, period: int) -> Packed | N
         for x in (main, np.concatenate(layers, -1))
     )
     is_used = extra.any(-1)
-    counts = is_used.sum(-1)
-    positions = np.argsort(~is_used, -1, kind="stable")[..., : counts.max(), None]
-    steps = (positions % (depth // 4)).repeat(tile.lanes, -1)
-    records = [steps, np.take_along_axis(extra, positions, -2)]
-    parts = [main, counts[..., None].repeat(tile.lanes, -1), np.concatenate(records, -1)]
-    flat = [x.reshape(*counts.shape, math.prod(x.shape[counts.ndim :])) for x in parts]
-    panels = np.concatenate(flat, -1, dtype=np.int32)
+    counts, steps = is_used.sum(-1).ravel(), np.nonzero(is_used)[-1] % (depth // 4)
+    records = np.concatenate([steps[:, None], extra[is_used]], -1).ravel()
+    size = depth // 4 * tile.width + tile.lanes
+    panels = np.zeros((len(counts) + sc.ceildiv(len(records), size), size), np.int32)
+    own, spare = panels[: len(counts)], panels[len(counts) :]
+    own[:, : -tile.lanes], spare.flat[: len(records)] = main.reshape(len(counts), -1), records
+    distances = np.arange(len(counts))[::-1] * size + (counts.cumsum() - counts) * (tile.width + 1)
+    own[:, -tile.lanes], own[:, 1 - tile.lanes] = counts, distances + tile.lanes
     tile = replace(tile, arithmetic=replace(tile.arithmetic, run=run))
-    return Packed(Source(dtypes.to_constant(panels)), tile, depth // 4, columns)
+    return _Split(Source(dtypes.to_constant(panels)), tile, depth // 4, columns)
 
 
 def _excess(codes: np.ndarray, run: int) -> np.ndarray:
