@@ -32,6 +32,8 @@ fuzz: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.latency $(ARGS)
+	$(BIN)/python -m benchmarks.generation
+	$(BIN)/python -m benchmarks.peak
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import models
+from benchmarks.engines import open_like_ort
 from benchmarks.models import Feeds
 
 SECONDS = 3.0
@@ -22,18 +23,8 @@ THREADS = 2
 _SPAWN = multiprocessing.get_context("spawn")
 
 
-def _open(engine: str, path: Path) -> Any:
-    if engine == "ours":
-        import relax_onnx as runtime
-    else:
-        import onnxruntime as runtime
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = THREADS, 3
-    return runtime.InferenceSession(path, options)
-
-
 def _serve(engine: str, path: Path, feeds: Feeds, is_ready: Any, is_done: Any) -> None:
-    session = _open(engine, path)
+    session = open_like_ort(engine, path, THREADS)
     while not is_done.is_set():
         session.run(None, feeds)
         is_ready.set()
@@ -59,7 +50,7 @@ def _beside(kind: Any, task: Any, *arguments: Any) -> Iterator[None]:
 
 def measure(engine: str, path: Path, feeds: Feeds) -> dict[str, float]:
     """The mean milliseconds of a run, in each company."""
-    session = _open(engine, path)
+    session = open_like_ort(engine, path, THREADS)
 
     def mean_ms() -> float:
         times, end = [], time.perf_counter() + SECONDS

@@ -1,5 +1,6 @@
 """The engines under comparison, each in a process of its own, since their thread pools spin."""
 
+import importlib
 import multiprocessing
 import os
 import re
@@ -24,6 +25,14 @@ class Setup:
     threads: int = 2
     shapes: dict[str, list[int]] | None = None  # fixed dims, in place of the file's
     target: str | None = None
+
+
+def open_like_ort(engine: str, path: Path, threads: int = 2) -> Any:
+    """An `InferenceSession`, "ours" or ONNX Runtime's."""
+    runtime = importlib.import_module("relax_onnx" if engine == "ours" else "onnxruntime")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    return runtime.InferenceSession(path, options)
 
 
 def _ours() -> Callable[[Setup], Run]:
@@ -153,17 +162,21 @@ class Engine:
 
 
 def race(
-    engines: dict[str, Engine], feeds: Feeds, rounds: int, seconds: float = 0.25
+    engines: dict[str, Engine], feeds: Feeds, rounds: int, is_quantized: bool = False
 ) -> dict[str, float]:
     """Each engine's median latency, taking turns. Outputs must agree with the first engine's."""
     expected, *others = (engine.output(feeds) for engine in engines.values())
     for output in others:
-        np.testing.assert_allclose(output, expected, rtol=1e-2, atol=5e-3)
+        if is_quantized:  # one rounding that flips early on moves single outputs by tenths
+            cosine = np.vdot(output, expected) / np.linalg.norm(output) / np.linalg.norm(expected)
+            assert cosine >= 0.99, f"the outputs have a cosine of {cosine}"
+        else:
+            np.testing.assert_allclose(output, expected, rtol=1e-2, atol=5e-3)
     found: dict[str, list[float]] = {name: [] for name in engines}
     for _ in range(rounds):
         for name, engine in engines.items():
             time.sleep(0.1)  # the last pool stops spinning
-            found[name] += engine.latencies(feeds, seconds)
+            found[name] += engine.latencies(feeds, 0.25)
     return {name: statistics.median(values) for name, values in found.items()}
 
 

@@ -1,4 +1,4 @@
-"""Latency over ONNX Runtime's, for ours, OpenVINO in float32 and TVM's own path."""
+"""Latency over ONNX Runtime's, for ours, OpenVINO and TVM's own path."""
 
 import statistics
 from dataclasses import replace
@@ -9,6 +9,7 @@ from benchmarks.engines import Engine, Setup, print_header, print_row, race
 
 HEADLINE = ["mobilenetv2_12", "resnet50_dynamo", "minilm", "distilbert_dynamo", "distilgpt2_legacy"]
 UNTUNED = ["vit_base", "wav2vec2_base"]
+QUANTIZED = [name for name, model in models.MODELS.items() if model.is_quantized]
 VARIANTS = ("dynamic", "one-thread", "fixed", "stock")
 
 
@@ -23,7 +24,7 @@ def measure(name: str, setup: Setup, variant: str, rounds: int) -> dict[str, flo
     engines = {engine: Engine(engine, setup) for engine in ("ort", "ours", "openvino")}
     rows = []
     for size in model.sizes if variant == "dynamic" else model.sizes[:1]:
-        seconds = race(engines, model.feeds(*size), rounds)
+        seconds = race(engines, model.feeds(*size), rounds, model.is_quantized)
         rows.append({engine: value / seconds["ort"] for engine, value in seconds.items()})
         times = (f"{seconds[engine] * 1e3:.1f}" for engine in ("ours", "ort"))
         ratios = (f"{rows[-1][engine]:.2f}" for engine in ("ours", "openvino"))
@@ -37,7 +38,7 @@ def stock_ratio(name: str, setup: Setup) -> str:
     model, peer = models.MODELS[name], Engine("ort", setup)
     try:
         engines = {"ort": peer, "stock": Engine("stock", setup)}
-        seconds = race(engines, model.feeds(*model.sizes[0]), rounds=1)
+        seconds = race(engines, model.feeds(*model.sizes[0]), 1, model.is_quantized)
     except Exception as error:
         return f"fails ({type(error).__name__})"
     return f"{seconds['stock'] / seconds['ort']:.0f}"
@@ -46,7 +47,7 @@ def stock_ratio(name: str, setup: Setup) -> str:
 def draw(ratios: dict[str, dict[str, float]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 3.4), layout="constrained")
+    figure = Figure(figsize=(7, 1 + 0.35 * len(ratios)), layout="constrained")
     axes, rows = figure.subplots(), range(len(ratios))
     for shift, engine, label in ((-0.2, "ours", "relax-onnx"), (0.2, "openvino", "OpenVINO")):
         values = [row[engine] for row in ratios.values()]
@@ -60,8 +61,8 @@ def draw(ratios: dict[str, dict[str, float]], path: Path) -> None:
 
 
 def main() -> None:
-    parser = models.parser(__doc__, [*HEADLINE, *UNTUNED])
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
+    parser = models.parser(__doc__, [*HEADLINE, *UNTUNED, *QUANTIZED])
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS[:1])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--target", help="a CPU's name for ours, such as haswell for AVX2")
     parser.add_argument("--chart", type=Path, help="draw the dynamic variant into this image")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ class Model:
     create: Callable[[Path], object]
     feeds: Callable[..., Feeds]
     sizes: tuple[tuple[int, ...], ...]  # arguments of `feeds`; the first is the usual size
+    is_quantized: bool = False
 
 
 def _text(batch: int, length: int, *more: str) -> Feeds:
@@ -110,6 +112,24 @@ def _exported(
     return Model(lambda path: _export(load, feeds(*sizes[-1]), opset, path), feeds, sizes)
 
 
+def _quantize(base: str, is_static: bool, path: Path) -> None:
+    """With ONNX Runtime's quantizer: dynamically, or as QDQ groups with per-channel scales."""
+    import onnx
+    from onnxruntime import quantization
+
+    model = onnx.load(fetch(base, path.parent.parent))
+    if not is_static:
+        return quantization.quantize_dynamic(model, path)
+    if model.opset_import[0].version < 13:  # the first with a scale for each channel
+        model = onnx.version_converter.convert_version(model, 13)
+    samples = iter([MODELS[base].feeds(4)])
+    reader = SimpleNamespace(get_next=lambda: next(samples, None))
+    unsigned = quantization.QuantType.QUInt8
+    return quantization.quantize_static(
+        model, path, reader, per_channel=True, activation_type=unsigned
+    )
+
+
 def _light(name: str) -> Model:
     import onnx
 
@@ -164,6 +184,21 @@ MODELS = {
     ),
     "piper": Model(partial(_download, "rhasspy/piper-voices", _PIPER), _phonemes, ((128,), (37,))),
     **{f"light_{name}": _light(name) for name in _LIGHT.split()},
+}
+MODELS |= {
+    name: Model(
+        partial(_quantize, base, name.endswith("_qdq")),
+        MODELS[base].feeds,
+        MODELS[base].sizes[:1],
+        is_quantized=True,
+    )
+    for name, base in {
+        "minilm_int8": "minilm",
+        "distilbert_int8": "distilbert_legacy",
+        "resnet50_qdq": "resnet50_legacy",
+        "mobilenetv2_qdq": "mobilenetv2_12",
+        "vit_base_int8": "vit_base",
+    }.items()
 }
 
 

@@ -123,6 +123,14 @@ def test_matmul_n_bits(bits, zeros, form):
     check_op("MatMulNBits", inputs, form, K=40, N=5, bits=bits, block_size=16, atol=1e-3)
 
 
+def test_matmul_n_bits_with_a_block_for_each_step():
+    groups, sizes = np.int32(codes(32) % 2), {"K": 32, "N": 5, "block_size": 16, "atol": 1e-3}
+    inputs = [random(2, 32), codes(5, 2, 8), weights(5, 2)]
+    check_op("MatMulNBits", [*inputs, weights(5, 2), groups], "constant", **sizes)
+    with pytest.warns(UserWarning, match="ignores packed zero_points"):
+        check_op("MatMulNBits", [*inputs, codes(5, 1), groups], "constant", **sizes)
+
+
 A = [codes(4, 8), np.float32(0.021), np.uint8(120)]
 B = [codes(5, 8), abs(weights(5)) / 10, codes(5)]
 Y = [np.float32(0.173), np.uint8(101)]

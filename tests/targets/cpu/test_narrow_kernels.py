@@ -80,6 +80,14 @@ def test_integer_convolution_is_exact(compile_for, x_type, channels, filters, gr
     assert_same(compile_for(model).run(None, feeds), reference(model, feeds))
 
 
+@pytest.mark.parametrize("x_type, channels, filters", [("u1", 34, 83), ("i1", 64, 16)])
+def test_fewer_integer_multiplications_are_exact(compile_for, x_type, channels, filters):
+    inputs = [codes(x_type, 2, channels, 15, 22), codes("i1", filters, channels, 3, 3)]
+    zero = np.array(np.iinfo(x_type).max, x_type)
+    model, feeds = node_model("ConvInteger", [*inputs, zero], form="symbolic", pads=[1, 2, 0, 1])
+    assert_same(compile_for(model).run(None, feeds), reference(model, feeds))
+
+
 @pytest.mark.parametrize("usual", [60, 30, 15, 7])
 def test_a_few_large_weights_do_not_saturate(usual):
     """The smaller most weights are, the more steps are summed in int16. The others must not be."""

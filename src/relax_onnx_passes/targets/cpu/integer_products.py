@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from relax_onnx_passes.targets.cpu import weights
+from relax_onnx_passes.targets.cpu import integer_winograd, weights
 from relax_onnx_passes.targets.cpu.arithmetic import Arithmetic
 from relax_onnx_passes.targets.cpu.convolution import Dense, Window, matrices_of
 from relax_onnx_passes.targets.cpu.depthwise import Depthwise, is_depthwise
@@ -102,6 +102,11 @@ def convolution(
         floats = constant(_centered(known.codes, known.zeros).astype(np.float32))
         total = converted(Depthwise(image, floats, window, shape, image_zero), "int32")
         return _corrected(total, image_zero, known, pixel_axes)
+    is_slow = machine.quads is None or machine.quads.widening
+    if is_slow and not known.zeros.any() and integer_winograd.suits(known.codes, window, groups):
+        centered, _ = _operand(image, image_zero, machine.pairs)
+        tile = Tile.choose(machine, machine.pairs, shape[1])
+        return integer_winograd.IntegerWinograd(centered, known.codes, window, shape, tile)
     right = known.packed(machine, groups, lambda codes: matrices_of(codes, groups))
     left, zero = _operand(image, image_zero, arithmetic := right.tile.arithmetic)
     left = padded_to(left, 1, arithmetic.group, groups)

@@ -5,7 +5,7 @@ transforms the sums back, all in its cache. The transforms would spread a NaN, a
 value's rounding over a whole square, so such a square is computed again, directly.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -31,16 +31,94 @@ _BAND_TILES = 3
 _BLOCK_FILTERS = 128
 
 
+def applies(filters: Shape, window: Window, groups: int) -> bool:
+    count, channels, *taps = filters
+    is_plain = taps == [3, 3] and groups == 1 and {*window.strides, *window.dilations} == {1}
+    return is_plain and channels >= _MIN_CHANNELS and count >= _MIN_FILTERS
+
+
 def side_for(filters: Node, window: Window, groups: int) -> int | None:
     """The side of the squares to compute, if the method applies and pays."""
-    count, channels, *taps = filters.shape
-    if taps != [3, 3] or groups != 1 or {*window.strides, *window.dilations} != {1}:
-        return None
     if filters.value is None or filters.dtype != "float32" or filters.is_widened:
         return None
-    if channels < _MIN_CHANNELS or count < _MIN_FILTERS or not np.isfinite(filters.value).all():
+    if not (applies(filters.shape, window, groups) and np.isfinite(filters.value).all()):
         return None
-    return next((side for side, most in _SIDE_BY_SIZE if count * channels <= most), None)
+    size = filters.shape[0] * filters.shape[1]
+    return next((side for side, most in _SIDE_BY_SIZE if size <= most), None)
+
+
+class Band:
+    """One task's squares of the result, which has `shape`, and their transformed inputs."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        image: Node,
+        before: Sequence[Dim],
+        shape: Shape,
+        side: int,
+        tile: Tile,
+    ) -> None:
+        self._kernel, self._image, self._before = kernel, image, before
+        self._shape, self._side, self._tile = shape, side, tile
+
+    @staticmethod
+    def tile_count(shape: Shape, side: int, tile: Tile) -> Dim:
+        return dims.simplify(sc.ceildiv(dims.product(_grid(shape, side)), tile.height))
+
+    def transform(self, number: Dim, bands: Dim, most_tiles: int) -> None:
+        side, tile = self._side, self._tile
+        tile_count, most = self.tile_count(self._shape, side, tile), most_tiles * tile.height
+        ends = (quotient(b * tile_count, bands) * tile.height for b in (number, number + 1))
+        self._first, end = ends
+        self.count = loops.let(
+            sc.minimum(end, dims.product(_grid(self._shape, side))) - self._first
+        )
+        lanes = tile.lanes * tile.arithmetic.group
+        pitch = sc.ceildiv(self._image.shape[1], lanes) * lanes
+        # The odd extra keeps the planes from sharing a cache's sets.
+        self._plane = most * pitch + 16 * tile.arithmetic.group
+        self._planes = vectors.on_heap((side + 2) ** 2 * self._plane, self._image.dtype)
+        self._offsets = vectors.on_stack(most, "int64")
+        with loops.loop(self.count) as s:
+            self._offsets[s], to = s * pitch, self._planes + s * pitch
+            source = self.source(self.square(s))
+            transforms.transform_input(*source, to, self._plane, side=side, lanes=lanes)
+
+    def square(self, s: Dim) -> Shape:
+        """The first pixel of a square."""
+        n, *at = split_index(self._first + s, _grid(self._shape, self._side))
+        return (n, *(i * self._side for i in at))
+
+    def source(self, square: Shape) -> tuple[Pointer | Dim, ...]:
+        """How a routine finds the inputs of a square."""
+        image, corner = self._image, (i - pad for i, pad in zip(square[1:], self._before))
+        start = self._kernel.pointer(image, (square[0], 0, 0, 0))
+        return start, *corner, *image.shape[2:], *self._kernel.strides(image)[2:], image.shape[1]
+
+    def inside(self, square: Shape) -> list[Dim]:
+        return [sc.minimum(size - at, self._side) for size, at in zip(self._shape[2:], square[1:])]
+
+    def rows(self, position: Dim, first: Dim) -> Left:
+        steps = self._image.shape[1] // self._tile.arithmetic.group
+        plane = self._planes + position * self._plane
+        return Left(plane, self._offsets + first, self.count - first, steps)
+
+    def finish(self, store: Store, square: Shape, start: Dim, done: Pointer, pitch: Dim) -> None:
+        """Store a square's results, which are `pitch` channels from `start` on."""
+        (n, top, left), channels = square, self._shape[1]
+        count = loops.let(sc.minimum(channels - start, pitch))
+        with loops.grid(self.inside(square)) as (i, j):
+            at = loops.let((i * self._side + j) * pitch)
+            self._kernel.along(
+                count,
+                lambda c: store((n, start + c, top + i, left + j), done[at + c]),
+                is_whole=channels % self._tile.lanes == 0,
+            )
+
+
+def _grid(shape: Shape, side: int) -> Shape:
+    return (shape[0], *(dims.simplify(sc.ceildiv(n, side)) for n in shape[2:]))
 
 
 class Winograd(Node):
@@ -63,67 +141,37 @@ class Winograd(Node):
     def write(self, kernel: Kernel, store: Store) -> None:
         image = kernel.contiguous(self._image, [2, 3, 1], dense=1)
         side, tile, positions = self._side, self._weights.tile, (self._side + 2) ** 2
-        grid = (self.shape[0], *(dims.simplify(sc.ceildiv(n, side)) for n in self.shape[2:]))
-        squares, channels = dims.product(grid), image.shape[1]
-        tile_count = dims.simplify(sc.ceildiv(squares, tile.height))
-        bands, most = bands_of(tile_count, _BAND_TILES), _BAND_TILES * tile.height
-        pitch, width = sc.ceildiv(channels, tile.lanes) * tile.lanes, self._span * tile.width
-        # The odd extra keeps the planes from sharing a cache's sets.
-        plane, sum_plane = most * pitch + 16, most * width + 16
-        options = {"side": side, "lanes": tile.lanes}
-
-        def source(square: Shape) -> tuple[Pointer | Dim, ...]:
-            corner = (i * side - pad for i, pad in zip(square[1:], self._before))
-            start = kernel.pointer(image, (square[0], 0, 0, 0))
-            return start, *corner, *image.shape[2:], *kernel.strides(image)[2:], channels
-
+        bands = bands_of(Band.tile_count(self.shape, side, tile), _BAND_TILES)
+        channels, width = image.shape[1], self._span * tile.width
+        sum_plane, options = (
+            _BAND_TILES * tile.height * width + 16,
+            {"side": side, "lanes": tile.lanes},
+        )
         work = dims.product([*self.shape, channels])
-        with kernel.tasks([self._blocks, bands], work) as (block, band):
-            first, end = (quotient(b * tile_count, bands) * tile.height for b in (band, band + 1))
-            count = loops.let(sc.minimum(end, squares) - first)
-            planes = vectors.on_heap(positions * plane, self.dtype)
+        with kernel.tasks([self._blocks, bands], work) as (block, number):
+            band = Band(kernel, image, self._before, self.shape, side, tile)
+            band.transform(number, bands, _BAND_TILES)
             sums = vectors.on_heap(positions * sum_plane, self.dtype)
-            offsets = vectors.on_stack(most, "int64")
-            with loops.loop(count) as s:
-                offsets[s] = s * pitch
-                square = split_index(first + s, grid)
-                transforms.transform_input(*source(square), planes + s * pitch, plane, **options)
-
             panel = block * self._span
             panels = loops.let(sc.minimum(self._weights.panels - panel, self._span))
-            with loops.grid([positions, sc.ceildiv(count, tile.height)]) as (position, turn):
+            with loops.grid([positions, sc.ceildiv(band.count, tile.height)]) as (position, turn):
                 row = turn * tile.height
-                left = Left(planes + position * plane, offsets + row, count - row, channels)
                 right = self._weights.right(self._weights.panel(kernel, (position,), panel), panels)
                 pace = tile.unroll * tile.width * 4 // _BAND_TILES
                 upcoming = self._weights.panel(kernel, (position + 1,), panel)
                 ahead = upcoming + turn * panels * channels * tile.width // _BAND_TILES, pace
-                tiles.multiply(
-                    tile, left, right, sums + position * sum_plane + row * width, width, ahead
-                )
+                to = sums + position * sum_plane + row * width
+                tiles.multiply(tile, band.rows(position, row), right, to, width, ahead)
 
             done = vectors.on_stack(side * side * width, self.dtype)
             ok = vectors.on_stack(1, "int32")
             filled, start = loops.let(panels * tile.width), panel * tile.width
-            with loops.loop(count) as s:
-                square = split_index(first + s, grid)
-                inside = [
-                    sc.minimum(n - i * side, side) for n, i in zip(self.shape[2:], square[1:])
-                ]
+            with loops.loop(band.count) as s:
+                square = band.square(s)
                 transforms.transform_output(sums + s * width, sum_plane, filled, done, **options)
-                transforms.judge(done, *inside, filled, ok, **options)
+                transforms.judge(done, *band.inside(square), filled, ok, **options)
                 with loops.when(sc.equal(ok[0], 0)):
                     filters = kernel.pointer(self._plain, (0, start)), self._plain.shape[1]
-                    transforms.convolve_directly(*source(square), *filters, filled, done, **options)
-                self._finish(kernel, store, square, start, done, filled)
-
-    def _finish(
-        self, kernel: Kernel, store: Store, square: Shape, start: Dim, done: Pointer, pitch: Dim
-    ) -> None:
-        side, (n, *corner) = self._side, (square[0], *(i * self._side for i in square[1:]))
-        extents = [sc.minimum(size - at, side) for size, at in zip(self.shape[2:], corner)]
-        count = loops.let(sc.minimum(self.shape[1] - start, pitch))
-        with loops.grid(extents) as (i, j):
-            pixel, at = (corner[0] + i, corner[1] + j), loops.let((i * side + j) * pitch)
-            is_whole = self.shape[1] % kernel.machine.lanes() == 0
-            kernel.along(count, lambda c: store((n, start + c, *pixel), done[at + c]), is_whole)
+                    source = band.source(square)
+                    transforms.convolve_directly(*source, *filters, filled, done, **options)
+                band.finish(store, square, start, done, filled)

@@ -5,7 +5,7 @@ plane of channels for each of its `(side + 2) ** 2` positions.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from tvm import tirx
@@ -28,10 +28,14 @@ def _others(side: int) -> list[np.ndarray]:
     return [np.poly([q for q in _POINTS[side] if q != p]) for p in _POINTS[side]]
 
 
+def _filter_matrix(side: int) -> np.ndarray:
+    rows = [p ** np.arange(3.0) / np.polyval(f, p) for p, f in zip(_POINTS[side], _others(side))]
+    return np.array([*rows, [0, 0, 1]])
+
+
 def transformed_filters(filters: np.ndarray, side: int) -> np.ndarray:
     """`[filter, channel, 3, 3]` as `[position, channel, filter]`."""
-    rows = [p ** np.arange(3.0) / np.polyval(f, p) for p, f in zip(_POINTS[side], _others(side))]
-    matrix = np.array([*rows, [0, 0, 1]])
+    matrix = _filter_matrix(side)
     taps = filters.transpose(2, 3, 1, 0).reshape(9, -1)
     return (np.kron(matrix, matrix) @ taps).astype(np.float32).reshape(-1, *filters.shape[1::-1])
 
@@ -44,15 +48,33 @@ def _output_matrix(side: int) -> np.ndarray:
     return np.array([[*(p**i for p in _POINTS[side]), i == side - 1] for i in range(side)])
 
 
-def _apply(matrix: np.ndarray, items: Sequence[Scalar], to: Callable[[int], Pointer]) -> None:
+def _times(matrix: np.ndarray, items: Sequence[Scalar]) -> Iterator[Scalar]:
     items = [*map(loops.let, items)]
-    for position, row in enumerate(matrix):
-        terms = sorted(((float(c), x) for c, x in zip(row, items) if c), key=lambda t: t[0] != 1)
+    number = float if vectors.element_type(items[0]) == "float32" else int
+    for row in matrix:
+        terms = sorted(((number(c), x) for c, x in zip(row, items) if c), key=lambda t: t[0] != 1)
         total = None
         for factor, x in terms:
             term = x if factor == 1 else x * vectors.like(x, factor)
             total = term if total is None else term + total
+        yield total
+
+
+def _apply(matrix: np.ndarray, items: Sequence[Scalar], to: Callable[[int], Pointer]) -> None:
+    for position, total in enumerate(_times(matrix, items)):
         to(position).store(total)
+
+
+@routine
+def transform_codes(codes: Pointer, count: Dim, out: Pointer, plane: Dim, *, lanes: int) -> None:
+    """Four times `transformed_filters` for a side of 2. Each tap has `count` vectors of pairs."""
+    matrix = 2 * _filter_matrix(2)
+    with loops.loop(count) as n:
+        taps = [(codes + (9 * n + tap) * 2 * lanes).load(2 * lanes) for tap in range(9)]
+        wide = [vectors.convert(tap, "int16") for tap in taps]
+        for i, row in enumerate(zip(*(_times(matrix, wide[j::3]) for j in range(3)))):
+            for j, pairs in enumerate(_times(matrix, row)):
+                (out + (4 * i + j) * plane + n * lanes).store(vectors.bits_as(pairs, "int32"))
 
 
 @routine
@@ -85,9 +107,9 @@ def transform_input(
             pixels = (
                 vectors.bits_as((image + at + column + c).load(lanes), "int32") for at in lines
             )
-            kept = (pixel & vectors.splat(mask, lanes) for pixel, mask in zip(pixels, masks))
-            floats = [vectors.bits_as(x, "float32") for x in kept]
-            _apply(matrix, floats, lambda i: out + (i * size + j) * plane + c)
+            kept = (pixel & vectors.like(pixel, mask) for pixel, mask in zip(pixels, masks))
+            values = [vectors.bits_as(x, image.dtype) for x in kept]
+            _apply(matrix, values, lambda i: out + (i * size + j) * plane + c)
     with loops.grid([size, steps]) as (i, step):
         row = (out + i * size * plane + step * lanes).fixed()
         _apply(

@@ -1,4 +1,4 @@
-"""What the NaN guards cost, and what ten times the batch costs: ours against ours."""
+"""What ten times the batch costs: ours against ours."""
 
 import statistics
 import timeit
@@ -13,7 +13,7 @@ from relax_onnx import Session
 Job = Callable[[], object]
 
 
-def paired_ratio(job: Job, base: Job, seconds: float, base_calls: int = 1) -> float:
+def paired_ratio(job: Job, base: Job, seconds: float, base_calls: int) -> float:
     """The median of `job`'s time over that of the `base` calls around it, which cancels drift."""
     ratios, elapsed = [], 0.0
     before = timeit.timeit(base, number=base_calls)
@@ -28,16 +28,15 @@ def main() -> None:
     parser = models.parser(__doc__, HEADLINE)
     parser.add_argument("--seconds", type=float, default=40, help="spent on each ratio")
     args = parser.parse_args()
-    print_header("Model", "Guarded / unguarded", "Batch 10 / batch 1")
+    print_header("Model", "Batch 10 / batch 1")
     for name in args.names:
         model, path = models.MODELS[name], models.fetch(name, args.dir)
         batch, *rest = model.sizes[0]
         one, ten = model.feeds(batch, *rest), model.feeds(10 * batch, *rest)
-        ours, unguarded = (Session(path, num_threads=2, preserve_nan=on) for on in (True, False))
+        ours = Session(path, num_threads=2)
         usual = partial(ours.run, None, one)
-        guards = paired_ratio(usual, partial(unguarded.run, None, one), args.seconds)
         growth = paired_ratio(partial(ours.run, None, ten), usual, args.seconds, base_calls=10)
-        print_row(name, f"{guards:.3f}", f"{growth:.1f}")
+        print_row(name, f"{growth:.1f}")
 
 
 if __name__ == "__main__":
