@@ -5,6 +5,7 @@ import gc
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import tvm
 import tvm_ffi
@@ -18,6 +19,7 @@ from relax_onnx.loading import Model
 from relax_onnx.runtime import hardware, manifest, memory, weights
 from relax_onnx.runtime.manifest import Manifest
 from relax_onnx.runtime.program import Program
+from relax_onnx.runtime.threads import usable_cores
 from relax_onnx_passes import OnnxError, OnnxSemanticsPipeline, OptimizeForCPU, OptimizeForGPU, Rule
 from relax_onnx_passes.dialect.signature import Signature
 from relax_onnx_passes.targets.cpu.compilation import compile_optimized
@@ -63,7 +65,10 @@ class Compilation:
                 described = replace(described, weights=tuple(extraction.positions))
                 store = extraction.move_data(known)
             self._advance(lambda mod: _with_manifest(mod, described))
-            executable = (compile_optimized if is_cpu else compile_scheduled)(self._mod, target)
+            build = (
+                partial(compile_optimized, threads=usable_cores()) if is_cpu else compile_scheduled
+            )
+            executable = build(self._mod, target)
         if self._is_large:
             memory.trim_malloc()
         return Program(executable.mod, described, store)

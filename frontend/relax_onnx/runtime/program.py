@@ -1,7 +1,9 @@
 """Compiled code, and the virtual machines that run it."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tvm
@@ -41,6 +43,7 @@ class Program:
     def prepare(self) -> None:
         """Do now what the first run would, if this machine can run the code."""
         if not self._idle and not self.manifest.obstacle():
+            _generate_code(self.module)
             self._idle.append(self.new_machine()["main"])
 
     def new_machine(self, for_instrument: bool = False) -> tvm_ffi.Module:
@@ -88,6 +91,18 @@ class Program:
         if self._gpu is not None:
             self._limit.note_run(_shapes([*arguments, *outputs]))
         return outputs
+
+
+def _generate_code(module: tvm.runtime.Module) -> None:
+    """LLVM does so for a whole part when it is first asked for a function, here on all cores."""
+
+    def ask(part: tvm.runtime.Module) -> None:
+        with contextlib.suppress(AttributeError):
+            part.get_function("main")
+
+    if len(parts := [part for part in module.imports if part.kind == "llvm"]) > 1:
+        with _machine_lock, ThreadPoolExecutor(len(parts)) as pool:
+            list(pool.map(ask, parts))
 
 
 def _shapes(values: Sequence[Any]) -> tuple[tuple[int, ...], ...]:

@@ -9,6 +9,7 @@ import tvm
 
 from relax_onnx import from_onnx
 from relax_onnx_passes import OnnxSemanticsPipeline, OptimizeForCPU
+from relax_onnx_passes.targets.cpu import partition
 from relax_onnx_passes.targets.cpu.compilation import compile_optimized
 from support import assert_same, build, check, ops, ort, parse, random, tuned
 
@@ -184,3 +185,14 @@ def test_a_row_times_a_fed_matrix():
     shapes = [(2, 5, 3), (1, 40, 2051), (1, 0, 9)]
     feed_sets = [{"a": random(b, 1, k), "b": random(b, k, n)} for b, k, n in shapes]
     check(model, *feed_sets, paths=[tuned], atol=1e-5)
+
+
+def test_kernels_that_are_built_apart_link_into_one_library(tmp_path, monkeypatch):
+    monkeypatch.setattr(partition, "_MIN_PART_SIZE", 1)
+    model, (_, feeds, _) = convolutional()
+    executable = compile_optimized(optimized(model), tvm.target.Target.from_device("cpu"), 3)
+    assert [part.kind for part in executable.mod.imports].count("llvm") == 3
+    executable.export_library(path := str(tmp_path / "parts.so"))
+    for module in (executable, tvm.runtime.load_module(path)):
+        main = tvm.relax.VirtualMachine(module, tvm.cpu())["main"]
+        assert_same([main(tvm.runtime.tensor(feeds["x"])).numpy()], ort(model, feeds), atol=1e-4)

@@ -4,12 +4,15 @@ Plain `tvm.compile` builds it too, but spends most of its time in passes for GPU
 simplifying kernels that are simple already, and may move accumulators to the heap.
 """
 
+from concurrent.futures import ThreadPoolExecutor
+
 import tvm
 from tvm import relax, s_tir, tirx
 
 from relax_onnx_passes.targets.cpu.alignment import AcceptUnalignedTensors
 from relax_onnx_passes.targets.cpu.bytecode import ShareShapes
 from relax_onnx_passes.targets.cpu.kernel import FUSED
+from relax_onnx_passes.targets.cpu.partition import partition
 from relax_onnx_passes.tir.faults import SCHEDULED
 
 _TIR_PIPELINE = "relax_onnx_passes.cpu"
@@ -54,7 +57,9 @@ def _tir_pipeline() -> tuple[tvm.transform.Pass, object, object]:
 tirx.register_tir_pipeline(_TIR_PIPELINE, _tir_pipeline)
 
 
-def compile_optimized(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.runtime.Executable:
+def compile_optimized(
+    mod: tvm.IRModule, target: tvm.target.Target, threads: int = 1
+) -> tvm.runtime.Executable:
     transform = relax.transform
     passes = [
         transform.ToNonDataflow(),
@@ -69,5 +74,20 @@ def compile_optimized(mod: tvm.IRModule, target: tvm.target.Target) -> tvm.runti
         ShareShapes,
         transform.AttachGlobalSymbol(),
     ]
-    pipeline = tvm.transform.Sequential(passes)
-    return tvm.compile(mod, target, relax_pipeline=pipeline, tir_pipeline=_TIR_PIPELINE)
+    with target:
+        mod = tvm.transform.Sequential(passes)(mod)
+    parts, context = partition(mod, threads), tvm.transform.PassContext.current()
+    for name, function in mod.functions_items() if parts else ():
+        if isinstance(function, tirx.PrimFunc):
+            mod[name] = relax.ExternFunc(function.attrs["global_symbol"])
+
+    def build(part: tvm.IRModule) -> tvm.runtime.Module:
+        with context:
+            return tirx.build(part, target, _TIR_PIPELINE)
+
+    with ThreadPoolExecutor(threads) as pool:
+        libraries = pool.map(build, parts)
+        executable = relax.build(mod, target, relax_pipeline=None, tir_pipeline=_TIR_PIPELINE)
+        for library in libraries:
+            executable.mod.import_module(library)
+    return executable
