@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
+import relax_onnx.compiler  # noqa: F401  Every caller compiles, so forked workers share this.
 from relax_onnx.session import Session
 from relax_onnx_passes import OnnxError
 

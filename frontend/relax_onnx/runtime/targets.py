@@ -41,6 +41,8 @@ def _parse(target: Target | str | Mapping[str, object]) -> Target:
 
 def _this_cpu() -> Target:
     target = Target.from_device("cpu")
-    if hidden := hardware.missing(hardware.features(target)):
-        return Target({**json.loads(str(target)), "mattr": [f"-{name}" for name in hidden]})
+    features = hardware.features(target)
+    # LLVM uses SSE4a's bit fields for small shuffles, and an EPYC takes hundreds of cycles for one.
+    if unused := [*hardware.missing(features), *{"sse4a"}.intersection(features)]:
+        return Target({**json.loads(str(target)), "mattr": [f"-{name}" for name in unused]})
     return target

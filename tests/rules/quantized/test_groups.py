@@ -115,3 +115,24 @@ def test_weights_stay_as_narrow_as_stored(dtype, attributes, shape, use):
     model = model_of("float[N,200] x, int64[N,2] i", nodes, w=w, ws=scales(*shape), wz=zeros)
     check(model, *({"x": random(n, 200), "i": rng.integers(-96, 96, (n, 2))} for n in (1, 9)))
     assert constant_bytes(lowered(model)) < 1.2 * model.ByteSize()
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1"])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        """a = DequantizeLinear(x, s, z) g = Sigmoid(a) q = QuantizeLinear(g, fine, z)
+        b = DequantizeLinear(q, fine, z) m = Mul(a, b) y = QuantizeLinear(m, t, z)""",
+        """q = com.microsoft.QLinearSigmoid(x, s, z, fine, z)
+        y = com.microsoft.QLinearMul(x, s, z, q, fine, z, t, z)""",
+    ],
+    ids=["qdq", "qoperator"],
+)
+def test_a_chain_of_functions_is_one_table(nodes, dtype):
+    x = np.arange(512).astype(dtype).reshape(2, 256)
+    inputs = f"{x.dtype.name}[N,256] x"
+    model = model_of(inputs, nodes, z=np.array(100, dtype), fine=np.float32(0.0371))
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    found = ops(lowered(model))
+    assert found.count("exact.take") == 1 and "exact.saturate" not in found
+    check(model, {"x": x})

@@ -10,6 +10,7 @@ from relax_onnx_passes.emit import dims
 from relax_onnx_passes.errors import OnnxError
 from relax_onnx_passes.rewrite.sweep import node
 from relax_onnx_passes.rules.microsoft.fused import embedding_rows, mask_lengths
+from relax_onnx_passes.rules.quantized.tables import looked_up
 from relax_onnx_passes.rules.sets import lower
 from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor
@@ -38,7 +39,12 @@ def _channels_back(y: Tensor, channels_last: int) -> Tensor:
 def qlinear_sigmoid(
     x: Tensor, x_scale: Tensor, x_zero: Tensor | None, y_scale: Tensor, y_zero: Tensor | None
 ) -> Tensor:
-    return _quantized(node("Sigmoid", 13, _real(x, x_scale, x_zero)), y_scale, y_zero, x.dtype)
+    def sigmoid(codes: Tensor) -> Tensor:
+        y = node("Sigmoid", 13, _real(codes, x_scale, x_zero))
+        return _quantized(y, y_scale, y_zero, x.dtype)
+
+    y = looked_up(sigmoid, x, is_costly=True)
+    return sigmoid(x) if y is None else y
 
 
 @lower("com.microsoft.QLinearLeakyRelu", 1, 1)

@@ -18,6 +18,7 @@ from relax_onnx_passes.rules.quantized.quantization import (
     quantized,
     requantized,
 )
+from relax_onnx_passes.rules.quantized.tables import looked_up
 from relax_onnx_passes.rules.sets import lower, upgrade
 from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor
@@ -154,10 +155,14 @@ def _on_real_values(combine: Callable[[Tensor, Tensor], Tensor]) -> Callable[...
         y_scale: Tensor,
         y_zero: Tensor | None,
     ) -> Tensor:
-        y = combine(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
-        # Unlike QuantizeLinear, these round after adding the zero point, which decides ties.
-        offset = 0 if y_zero is None else y_zero.reshape(()).astype(np.float32)
-        return quantized(y / y_scale.reshape(()) + offset, None, a.dtype)
+        def on_codes(a: Tensor, b: Tensor) -> Tensor:
+            y = combine(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+            # Unlike QuantizeLinear, these round after adding the zero point, which decides ties.
+            offset = 0 if y_zero is None else y_zero.reshape(()).astype(np.float32)
+            return quantized(y / y_scale.reshape(()) + offset, None, a.dtype)
+
+        y = looked_up(on_codes, a, b, is_costly=False)
+        return on_codes(a, b) if y is None else y
 
     return quantized_arithmetic
 

@@ -177,6 +177,23 @@ def _attention(
     return converted(y, site.dtype)
 
 
+def _is_per_tensor(call: relax.Call) -> bool:
+    codes, *parameters = call.args
+    is_plain = "operand_types" not in call.attrs and str(codes.ty.dtype) in ("int8", "uint8")
+    return is_plain and all(is_absent(p) or not p.ty.ndim for p in parameters)
+
+
+@_translates("dequantize", _is_per_tensor)
+def _dequantize(site: Site, x: Node, scale: Node, zero: Node | None, **_: int) -> Node:
+    """Each reader does it anew, which costs less than storing floats."""
+
+    def element(read: Read, index: Shape) -> Scalar:
+        steps = sc.cast(read(x, index), "int32") - (sc.cast(read(zero, ()), "int32") if zero else 0)
+        return sc.opaque(sc.cast(steps, "float32")) * sc.cast(read(scale, ()), "float32")
+
+    return Map(site.shape, site.dtype, element, is_view=True)
+
+
 @_translates("saturate", lambda call: str(call.args[0].ty.dtype) == "float32")
 def _saturate(site: Site, steps: Node, zero: Node | None, *, dtype: str) -> Node:
     def code(y: Scalar, offset: Scalar = 0) -> Scalar:

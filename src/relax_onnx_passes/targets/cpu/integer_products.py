@@ -128,7 +128,11 @@ def _operand(x: Node, zero: Node | None, arithmetic: Arithmetic) -> tuple[Node, 
         return sc.cast(sc.cast(code, "int32") + (128 if dtype == "uint8" else -128), dtype)
 
     zero = zero or constant(np.zeros((), x.dtype))
-    return elementwise(x.shape, dtype, flipped, x), elementwise((), dtype, flipped, zero)
+    if zero.value is None:
+        zero = elementwise((), dtype, flipped, zero)
+    else:
+        zero = constant(np.asarray(zero.value.view(np.uint8) ^ 0x80).view(dtype))
+    return elementwise(x.shape, dtype, flipped, x), zero
 
 
 def _corrected(total: Node, zero: Node | None, known: _Constants, trailing_axes: int) -> Node:

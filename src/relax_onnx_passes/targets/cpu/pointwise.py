@@ -15,6 +15,8 @@ from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
 
+_FEW_CHANNELS = 4  # as in a picture; they would leave a vector mostly empty
+
 
 def _once(node: Node) -> Access:
     return Access(node, Reuse.ONCE, [frozenset([axis]) for axis in range(len(node.shape))])
@@ -56,6 +58,9 @@ class ChannelsLast(Node):
     def write(self, kernel: Kernel, store: Store) -> None:
         batch, channels, *spatial = self.shape
         image = self._image
+        ends = (self._before[-1], spatial[-1] - image.shape[-1] - self._before[-1])
+        if all(dims.provable(n >= 0) for n in (*ends, _FEW_CHANNELS - channels)):
+            return self._write_along_lines(kernel, store)
         if kernel.strides(image)[1] is not None and is_worth_transposing(image, 1):
             image = kernel.contiguous(image, [*range(2, len(self.shape)), 1], dense=1)
         with kernel.lines([batch, *spatial], dims.product(self.shape)) as (n, *pixel):
@@ -67,8 +72,25 @@ class ChannelsLast(Node):
             with loops.when(sc.all_of(*map(sc.within, source, image.shape[2:]))):
                 place(lambda c: kernel.read(image, (n, c, *source)))
             with loops.otherwise():
-                zero = sc.as_expr(0, self.dtype)
-                place(lambda _: kernel.read(self._fill, ()) if self._fill else zero)
+                place(lambda _: self._outside(kernel))
+
+    def _outside(self, kernel: Kernel) -> Scalar:
+        return kernel.read(self._fill, ()) if self._fill else sc.as_expr(0, self.dtype)
+
+    def _write_along_lines(self, kernel: Kernel, store: Store) -> None:
+        batch, channels, *outer, width = self.shape
+        *sizes, length = self._image.shape[2:]
+        left = self._before[-1]
+        with kernel.tasks([batch, *outer], dims.product(self.shape)) as (n, *line):
+            with loops.grid([width, channels]) as (x, c), kernel.scope():
+                store((n, c, *line, x), self._outside(kernel))
+            source = [i - amount for i, amount in zip(line, self._before)]
+            with loops.when(sc.all_of(*map(sc.within, source, sizes))), loops.loop(channels) as c:
+
+                def place(x: Dim) -> None:
+                    store((n, c, *line, left + x), kernel.read(self._image, (n, c, *source, x)))
+
+                kernel.along(length, place)
 
 
 def channels_last(image: Node) -> Order:
