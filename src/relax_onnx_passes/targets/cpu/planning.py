@@ -53,8 +53,8 @@ def plan(nodes: Sequence[Node], needed: Iterable[Node]) -> Plan:
         if node.is_view:
             _pass_wanted_order(node, result.wanted_orders)
             for access in node.accesses:
-                reuse = max(access.reuse, Reuse.ONCE)
-                uses[access.node] += [_Use(use.root, max(use.reuse, reuse)) for use in own[:2]]
+                moved = (_Use(use.root, max(use.reuse, access.reuse)) for use in own[:2])
+                uses[access.node] += own if access.reuse == Reuse.SAME_INDEX else moved
             continue
 
         root = own[0].root
