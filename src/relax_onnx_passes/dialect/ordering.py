@@ -57,14 +57,19 @@ def defined_names(graph: onnx.GraphProto) -> set[str]:
 
 def _free_names(graph: onnx.GraphProto) -> Iterator[str]:
     outputs = [value.name for value in graph.output]
-    nodes = live_nodes(graph.node, outputs)
+    reads = [*map(read_names, graph.node), outputs]  # only once, since it recurses
+    needed = nx.ancestors(_edges(graph.node, reads), len(graph.node)) | {len(graph.node)}
     defined = defined_names(graph)
-    read = [*(name for node in nodes for name in read_names(node)), *outputs]
+    read = (name for position in sorted(needed) for name in reads[position])
     return (name for name in read if name not in defined)
 
 
 def dependency_graph(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> nx.DiGraph:
     """Edges from producer to consumer, by position. Position `len(nodes)` reads `outputs`."""
+    return _edges(nodes, [*map(read_names, nodes), outputs])
+
+
+def _edges(nodes: Sequence[onnx.NodeProto], reads: Sequence[Sequence[str]]) -> nx.DiGraph:
     producers: dict[str, int] = {}
     for position, node in enumerate(nodes):
         for name in filter(None, node.output):
@@ -72,7 +77,7 @@ def dependency_graph(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) ->
                 raise OnnxError(f"the value {name!r} is written by more than one node")
     graph = nx.DiGraph()
     graph.add_nodes_from(range(len(nodes) + 1))
-    for position, names in enumerate([*map(read_names, nodes), outputs]):
+    for position, names in enumerate(reads):
         graph.add_edges_from((producers[name], position) for name in names if name in producers)
     return graph
 

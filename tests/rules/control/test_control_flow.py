@@ -227,3 +227,15 @@ def test_each_trip_draws_afresh():
     }""")
     (y,) = tuned(model)({"m": count(6)})
     assert len(np.unique(y, axis=0)) == 6
+
+
+def test_deeply_nested_branches():
+    """Any step that visits a subgraph twice would never end."""
+    body = "y24 = Neg(x)"
+    for i in reversed(range(24)):
+        then = f"t{i} () => (z{i}) {{ z{i} = Abs(x) }}"
+        body = (
+            f"y{i} = If(c) <then_branch = {then}, else_branch = e{i} () => (y{i + 1}) {{ {body} }}>"
+        )
+    model, x = parse(f"(bool c, float[N] x) => (y0) {{ {body} }}"), random(5)
+    check(model, {"c": np.array(False), "x": x}, witness=lambda *_: [-x])

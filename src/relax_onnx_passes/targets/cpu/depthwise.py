@@ -78,6 +78,8 @@ class Depthwise(Node):
             with loops.loop(blocks) as block:
                 # The last block overlaps the one before, instead of being partial.
                 c = loops.let(sc.minimum(block * span, channels - span))
+                with loops.loop(_RUN) as x:
+                    kernel.claim((n, c, *line, first + x), span)
                 first_filter = kernel.pointer(filters, (*(0 for _ in window.taps), 0, c))
                 _convolve_run(
                     Pointer(start.buffer, c // self._maps * depth),

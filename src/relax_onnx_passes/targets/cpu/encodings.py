@@ -24,7 +24,6 @@ from relax_onnx_passes.tir.scalar import Dim, Scalar
 
 _DECODED_ROWS = 3  # that share one decoding in registers
 _PREFETCH_BYTES = 1024
-_LINE_BYTES = 64
 
 
 class Encoding:
@@ -222,7 +221,7 @@ def multiply_encoded(
                 chunk = _Chunk(data, panel * chunks + number, groups, tile, form)
                 sums = Sums(tile, height, chains=4)  # decoding needs the other registers
                 with loops.loop(groups) as group:
-                    for line in range(0, form.group_size * tile.width, _LINE_BYTES):
+                    for line in range(0, form.group_size * tile.width, vectors.CACHE_LINE):
                         (chunk.group(group) + _PREFETCH_BYTES + line).prefetch()
                     for k, step in enumerate(chunk.steps(group)):
                         depth = (number * groups + group) * form.steps + k

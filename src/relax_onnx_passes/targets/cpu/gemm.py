@@ -28,7 +28,6 @@ _BLOCK_BYTES = 128 << 10
 _BLOCK_COLUMNS = 256
 _BLOCK_TILES = 48
 _MIN_STAGED_BLOCKS = 8  # so that several threads find work in few rows
-_CACHE_LINE = 64
 
 
 class Gemm(Node):
@@ -72,6 +71,9 @@ class Gemm(Node):
             base = table.fill(lambda row: start_of(batch, row))
             sums = vectors.on_stack(tile.height * span * tile.width, self.dtype)
             panels, stride = panels_of(block), span * tile.width
+
+            with loops.loop(count) as r:
+                kernel.claim(self.place(batch, table.index(r), block * stride), stride)
 
             def decoding() -> None:
                 assert isinstance(weights, Encoded)
@@ -207,7 +209,7 @@ def _share(
 ) -> tuple[Pointer, Dim]:
     """The part of a block that one of `turns` tiles prefetches, in `rounds` for each panel."""
     pace = sc.ceildiv(weights.panel_bytes, max(rounds, 1))
-    pace = loops.let(sc.minimum(quotient(pace + turns - 1, turns), _CACHE_LINE))
+    pace = loops.let(sc.minimum(quotient(pace + turns - 1, turns), vectors.CACHE_LINE))
     return block + turn * pace * (rounds * panels) // np.dtype(block.dtype).itemsize, pace
 
 

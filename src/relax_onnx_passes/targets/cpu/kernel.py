@@ -19,7 +19,7 @@ from relax_onnx_passes.targets.cpu.statements import (
     stride_along,
     with_short_chains,
 )
-from relax_onnx_passes.targets.cpu.vectors import Pointer
+from relax_onnx_passes.targets.cpu.vectors import CACHE_LINE, Pointer
 from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.faults import SCHEDULED
@@ -114,6 +114,13 @@ class Kernel:
             size = dims.product([size, node.shape[axis]])
         outer = (axis for axis in range(len(node.shape)) if axis not in axes)
         return node if fits else self._memory.copy(node, node.only_wide([*outer, *axes]))
+
+    def claim(self, index: Shape, count: int) -> None:
+        """Fetch the memory for `count` results from `index` on, while they are computed."""
+        first = self.output(index).fixed()
+        line = CACHE_LINE * 8 // max(tvm.DataType(first.dtype).bits, 8)
+        with loops.loop(sc.ceildiv(count, line)) as k:
+            (first + k * line).prefetch(for_writing=True)
 
     @contextlib.contextmanager
     def scope(self, given: Mapping[Node, Scalar] | None = None) -> Iterator[None]:
@@ -263,10 +270,3 @@ def strips(count: Dim, width: int, is_whole: bool = False) -> list[tuple[Dim, Di
     rest = 0 if is_whole else dims.simplify(count % width)
     has_rest = sc.is_symbolic(rest) or rest > 0
     return [(0, steps, width), *([(steps * width, rest, 1)] if has_rest else [])]
-
-
-def prefetch(element: Scalar) -> None:
-    for_reading, to_level_two, as_data = (sc.as_expr(n, "int32") for n in (0, 2, 1))
-    address = tirx.address_of(element)
-    call = tirx.call_intrin("void", "tirx.prefetch", address, for_reading, to_level_two, as_data)
-    loops.add(tirx.Evaluate(call))

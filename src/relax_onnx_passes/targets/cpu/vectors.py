@@ -12,6 +12,8 @@ from relax_onnx_passes.tir import faults, loops
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Scalar
 
+CACHE_LINE = 64  # in bytes
+
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
@@ -51,10 +53,10 @@ class Pointer:
     def store(self, vector: Scalar) -> None:
         loops.add(tirx.BufferStore(self.buffer.var, vector, [self._span(lanes_of(vector))]))
 
-    def prefetch(self) -> None:
+    def prefetch(self, for_writing: bool = False) -> None:
         """Start to bring this position into the second cache. It may lie beyond the buffer."""
-        for_reading, to_level_two, as_data = (sc.as_expr(n, "int32") for n in (0, 2, 1))
-        arguments = (self.address, for_reading, to_level_two, as_data)
+        intent, to_level_two, as_data = (sc.as_expr(n, "int32") for n in (int(for_writing), 2, 1))
+        arguments = (self.address, intent, to_level_two, as_data)
         loops.add(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", *arguments)))
 
     def _span(self, lanes: int) -> Scalar:

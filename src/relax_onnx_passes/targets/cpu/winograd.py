@@ -104,6 +104,11 @@ class Band:
         plane = self._planes + position * self._plane
         return Left(plane, self._offsets + first, self.count - first, steps)
 
+    def claim(self, square: Shape, start: Dim, count: int) -> None:
+        n, top, left = square
+        with loops.grid(self.inside(square)) as (i, j):
+            self._kernel.claim((n, start, top + i, left + j), count)
+
     def finish(self, store: Store, square: Shape, start: Dim, done: Pointer, pitch: Dim) -> None:
         """Store a square's results, which are `pitch` channels from `start` on."""
         (n, top, left), channels = square, self._shape[1]
@@ -167,7 +172,7 @@ class Winograd(Node):
             ok = vectors.on_stack(1, "int32")
             filled, start = loops.let(panels * tile.width), panel * tile.width
             with loops.loop(band.count) as s:
-                square = band.square(s)
+                band.claim(square := band.square(s), start, width)
                 transforms.transform_output(sums + s * width, sum_plane, filled, done, **options)
                 transforms.judge(done, *band.inside(square), filled, ok, **options)
                 with loops.when(sc.equal(ok[0], 0)):
