@@ -47,6 +47,7 @@ class Variant:
 
     shapes: ShapeDict = field(default_factory=dict)
     fed_initializers: tuple[str, ...] = ()
+    updates_caches: bool = False  # whether it writes each KV cache into the past that is fed
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Recipe:
         parts = [
             *(fingerprints.of_compiler() if self.cache else None, self.digest, lowered),
             *({**self.shapes, **variant.shapes}, variant.fed_initializers, self.trust_dim_names),
-            *(self.target, self.preserve_nan, str(context)),
+            *(self.target, self.preserve_nan, str(context), variant.updates_caches),
         ]
         return blake3(json.dumps(parts, sort_keys=True, default=_spelled).encode()).hexdigest()
 
@@ -105,9 +106,11 @@ class Recipe:
         return self.cache.get(key, known) if self.cache else None
 
     def _import(self, variant: Variant) -> Compilation:
-        from relax_onnx.compiler import Compilation
+        from relax_onnx.compiler import Compilation, kv_caches
 
         model = _with_inputs(load_model(self.model), variant.fed_initializers)
+        if variant.updates_caches:
+            model = replace(model, proto=kv_caches.updating_in_place(model.proto))
         shapes = {**self.shapes, **variant.shapes}
         if not self.trust_dim_names:
             shapes |= _without_shared_names(model.proto.graph, shapes)

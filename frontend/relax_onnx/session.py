@@ -116,18 +116,21 @@ class Session:
         feeds: Mapping[str, Any],
         *,
         overridable: bool = False,
+        updates_caches: bool = False,
     ) -> list[Any]:
         """The named outputs, or all of them for None. The caller owns them.
 
         A tensor is a NumPy array or a DLPack tensor, a sequence is a list, and an empty optional
         is None. Feeds are never changed. With `overridable`, an initializer that the graph lists
-        as an input may be fed, which compiles the model once more.
+        as an input may be fed, which compiles the model once more. So does `updates_caches`,
+        the one exception: the pasts in `description.kv_caches` are buffers with room to spare,
+        which the run may extend in place and return as the presents.
 
         Raises:
             OnnxError: A feed does not fit the model, or a node cannot compute on these values.
         """
         positions = self._positions_of(output_names) if output_names else None
-        program, arguments = self._variants.select(feeds, overridable)
+        program, arguments = self._variants.select(feeds, overridable, updates_caches)
         try:
             outputs = program.run(arguments, self.num_threads)
         except OnnxError as error:

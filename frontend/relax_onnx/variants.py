@@ -35,18 +35,23 @@ class Variants:
         self._lenient = lenient(self.signature, self._given)
         may_vary = self._lenient != self.signature or unranked_inputs(self.signature)
         # A recipe may keep a whole model alive.
-        self.recipe = recipe if may_vary or self._overridable else None
+        self.recipe = (
+            recipe if may_vary or self._overridable or self.description.kv_caches else None
+        )
+        self._updating: list[Program] = []  # these change their feeds, and are never saved
         self._loosened: set[str] = set()
         self._lock = locks.Lock()
 
     def select(
-        self, feeds: Mapping[str, Any], overridable: bool = False
+        self, feeds: Mapping[str, Any], overridable: bool = False, updates_caches: bool = False
     ) -> tuple[Program, list[Any]]:
         """A program and its arguments. Initializers may be fed only if `overridable`."""
+        updates_caches &= self.recipe is not None
+        programs = self._updating if updates_caches else self.programs
         overrides: tuple[str, ...] = ()
         if overridable and self._overridable and isinstance(feeds, Mapping):
             overrides = tuple(sorted(feeds.keys() & self._overridable))
-        if found := self._existing(feeds, overrides):
+        if found := self._existing(programs, feeds, overrides):
             return found
         rest = (
             {n: value for n, value in feeds.items() if n not in overrides} if overrides else feeds
@@ -60,18 +65,19 @@ class Variants:
                 "(--no-trust-dim-names) or with a shape_dict (--shape)"
             )
         with self._lock:
-            if found := self._existing(feeds, overrides):
+            if found := self._existing(programs, feeds, overrides):
                 return found
-            if self.programs:
+            if programs:
                 _log.info("Compiling another variant of the model, since %s", surprise)
             known = {digest: data for p in self.programs for digest, data in p.store.items()}
             try:
-                program = self.recipe.build(Variant(self._shapes(inputs), overrides), known)
+                variant = Variant(self._shapes(inputs), overrides, updates_caches)
+                program = self.recipe.build(variant, known)
             except OnnxError as error:
                 raise self.explained(error, rest) from error.__cause__
             if isinstance(program, Declared):
                 raise OnnxError(f"{surprise}, but the model declares no shape for it")
-            self.programs.append(program)
+            programs.append(program)
         return program, program.boundary.arguments(feeds)
 
     def explained(self, error: OnnxError, feeds: Mapping[str, Any]) -> OnnxError:
@@ -81,10 +87,10 @@ class Variants:
         return OnnxError(f"{error} (note that {surprise})") if surprise else error
 
     def _existing(
-        self, feeds: Mapping[str, Any], overrides: tuple[str, ...]
+        self, programs: list[Program], feeds: Mapping[str, Any], overrides: tuple[str, ...]
     ) -> tuple[Program, list[Any]] | None:
         count = len(self.signature.inputs) + len(overrides)
-        for program in self.programs:
+        for program in programs:
             if len(program.manifest.signature.inputs) == count:
                 with contextlib.suppress(OnnxError):
                     return program, program.boundary.arguments(feeds)

@@ -9,6 +9,7 @@ from tvm import relax
 from relax_onnx_passes.dialect import dtypes
 from relax_onnx_passes.dialect.ops import is_raw, node_name, operator_name
 
+_KERNEL_CALLS = ("relax.call_tir", "relax.call_tir_inplace")
 _VIEWS = ("relax.reshape", "relax.memory.view")
 
 
@@ -27,7 +28,7 @@ def bindings(body: relax.SeqExpr) -> Iterator[relax.Binding]:
 
 
 def called_kernel(expr: relax.Expr) -> tvm.ir.GlobalVar | None:
-    return expr.args[0] if operator_name(expr) == "relax.call_tir" else None
+    return expr.args[0] if operator_name(expr) in _KERNEL_CALLS else None
 
 
 def constant_bytes(mod: tvm.IRModule) -> int:

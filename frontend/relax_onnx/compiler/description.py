@@ -5,6 +5,7 @@ import math
 
 import onnx
 
+from relax_onnx.compiler import kv_caches
 from relax_onnx.runtime.description import Description, ModelMetadata, NodeArg
 
 Shape = list[int | str | None]
@@ -34,6 +35,7 @@ def describe(model: onnx.ModelProto) -> Description:
         tuple(arg for arg in inputs if arg.name not in stored),
         _outputs(model),
         tuple(arg for arg in inputs if arg.name in stored and may_override),
+        kv_caches.pairs(graph),
     )
 
 

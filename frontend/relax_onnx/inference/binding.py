@@ -167,6 +167,12 @@ class IOBinding:
         """The CPU needs none."""
 
 
+def is_same_memory(a: object, b: object) -> bool:
+    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)):
+        return False
+    return a is b or (a.ctypes.data, a.shape, a.strides) == (b.ctypes.data, b.shape, b.strides)
+
+
 def _require_cpu(device_type: str) -> None:
     if device_type.lower() != "cpu":
         raise OnnxError(f"the device {device_type!r} is not supported here; values are on the CPU")
@@ -194,5 +200,6 @@ def _copy(source: np.ndarray, buffer: np.ndarray, name: str) -> np.ndarray:
             f"{name} is {source.dtype}{list(source.shape)}, "
             f"but its buffer is {buffer.dtype}{list(buffer.shape)}"
         )
-    buffer[...] = source
+    if not is_same_memory(source, buffer):
+        buffer[...] = source
     return buffer

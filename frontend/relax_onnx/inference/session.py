@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from relax_onnx import locks
-from relax_onnx.inference.binding import IOBinding, OrtValue, unwrapped
+from relax_onnx.inference.binding import IOBinding, OrtValue, is_same_memory, unwrapped
 from relax_onnx.inference.options import CPU, SessionOptions, check_providers, config_entry
 from relax_onnx.loading import ModelSource, load_bytes
 from relax_onnx.runtime import threads
@@ -117,8 +117,7 @@ class InferenceSession:
         run_options: Any = None,
     ) -> list[Any]:
         """The named outputs, or all of them for None or an empty list."""
-        if run_options is not None and run_options.terminate:
-            raise OnnxError("the run was not started, since its options say to terminate")
+        _require_wanted(run_options)
         return self._session.run(output_names, self._feeds(input_feed), overridable=True)
 
     def run_with_ort_values(
@@ -158,7 +157,13 @@ class InferenceSession:
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
         if not (names := list(iobinding.buffers)):
             raise OnnxError("no output is bound")
-        iobinding.deliver(dict(zip(names, self.run(names, iobinding.feeds, run_options))))
+        _require_wanted(run_options)
+        feeds, caches = self._feeds(iobinding.feeds), self._description.kv_caches
+        in_place = bool(caches) and all(
+            is_same_memory(feeds[past], iobinding.buffers.get(present)) for past, present in caches
+        )
+        results = self._session.run(names, feeds, overridable=True, updates_caches=in_place)
+        iobinding.deliver(dict(zip(names, results)))
 
     def _feeds(self, given: Mapping[str, Any]) -> dict[str, Any]:
         feeds = {
@@ -191,3 +196,8 @@ def _background() -> ThreadPoolExecutor:
 
 
 locks.after_fork(_background.cache_clear)
+
+
+def _require_wanted(run_options: Any) -> None:
+    if run_options is not None and run_options.terminate:
+        raise OnnxError("the run was not started, since its options say to terminate")

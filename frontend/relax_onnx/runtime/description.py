@@ -41,9 +41,13 @@ class Description:
     inputs: tuple[NodeArg, ...] = ()
     outputs: tuple[NodeArg, ...] = ()
     overridable: tuple[NodeArg, ...] = ()  # initializers that may be fed
+    kv_caches: tuple[tuple[str, str], ...] = ()  # a past and a present that may be one buffer
 
     @staticmethod
     def from_dict(fields: dict[str, Any]) -> Description:
         sides = (fields[side] for side in ("inputs", "outputs", "overridable"))
         inputs, outputs, overridable = (tuple(NodeArg(**arg) for arg in side) for side in sides)
-        return Description(ModelMetadata(**fields["metadata"]), inputs, outputs, overridable)
+        caches = tuple((past, present) for past, present in fields.get("kv_caches", ()))
+        return Description(
+            ModelMetadata(**fields["metadata"]), inputs, outputs, overridable, caches
+        )

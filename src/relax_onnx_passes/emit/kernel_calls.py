@@ -61,6 +61,14 @@ def call(
     return [builder.emit(relax.TupleGetItem(result, position)) for position in range(len(outputs))]
 
 
+def call_in_place(kernel: tirx.PrimFunc, inputs: Sequence[relax.Expr]) -> relax.Var:
+    """The first of `inputs`, which is also the kernel's output."""
+    builder = current()
+    kernel, symbols = with_symbol_params(kernel, len(inputs))
+    callee = builder.module.add_func(kernel.with_attr(WRITTEN_BY_RULE, True), builder.origin.hint)
+    return builder.emit(relax.op.call_tir_inplace(callee, [*inputs, *symbols], 0, inputs[0].ty))
+
+
 def uninitialized(shape: Shape, dtype: np.dtype) -> relax.Var:
     kernel = serial_kernel([loops.Buffer(shape, dtypes.carrier(dtype), "y")], [])
     return call(kernel, [], [(shape, dtype)])[0]

@@ -108,6 +108,17 @@ def procedure(
     return _call(kernel, list(inputs), types)
 
 
+def overwritten(x: Tensor, body: Callable[[loops.Buffer], None]) -> Tensor:
+    """`x`, after `body` has changed its very memory. Nothing else may read `x`, not even `body`."""
+    target = loops.Buffer(x.shape, dtypes.carrier(x.dtype), "y")
+    with _tracing(loops.Buffer) as inputs, loops.collect() as statements:
+        body(target)
+    kernel = kernel_calls.serial_kernel([target, *inputs.values()], statements)
+    return Tensor(
+        x.shape, x.dtype, kernel_calls.call_in_place(kernel, [y.expr for y in (x, *inputs)])
+    )
+
+
 def _call(
     kernel: tirx.PrimFunc, inputs: list[Tensor], outputs: list[tuple[Shape, np.dtype]]
 ) -> list[Tensor]:

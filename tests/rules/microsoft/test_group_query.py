@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from relax_onnx import OnnxError
+from relax_onnx import InferenceSession, OnnxError, OrtValue
 from support import assert_same, check, node_model, ort, plain, random, tuned
 
 HEADS, GROUPS, SIZE = 4, 2, 16
@@ -122,3 +122,33 @@ def test_lengths_are_checked():
 def test_refusals(attribute):
     with pytest.raises(OnnxError, match=next(iter(attribute))):
         plain(dynamic(inputs(1, 3, [4]), **attribute)[0])
+
+
+def test_a_cache_that_is_bound_as_its_own_present_grows_in_place(monkeypatch):
+    monkeypatch.setenv("RELAX_ONNX_CACHE", "")
+    steps = [inputs(3, 6, [3, 2]), inputs(1, 7, [5, 3]), inputs(1, 4, [5])]
+    model, *feed_sets, too_long = dynamic(*steps)
+    session, (y, *presents) = InferenceSession(model.SerializeToString()), model.graph.output
+
+    def bound(feeds):
+        binding = session.io_binding()
+        binding.bind_output(y.name)
+        for name, array in feeds.items():
+            binding.bind_cpu_input(name, array)
+        for present, past in zip(presents, ("x3", "x4")):
+            binding.bind_ortvalue_output(present.name, OrtValue.ortvalue_from_numpy(feeds[past]))
+        return binding
+
+    for feeds, length in zip(feed_sets, (3, 5)):
+        expected = ort(model, feeds)
+        feeds["x3"][:, :, 5:] = feeds["x4"][:, :, 5:] = np.nan
+        session.run_with_iobinding(binding := bound(feeds))
+        assert_same(binding.get_outputs()[0].numpy(), expected[0], atol=1e-5)
+        for cache, wanted in zip((feeds["x3"], feeds["x4"]), expected[1:]):
+            assert_same(cache[0, :, :length], wanted[0, :, :length])
+            assert np.isnan(cache[:, :, 5:]).all()  # a copy would have zeros here
+    with pytest.raises(OnnxError, match="no room"):
+        session.run_with_iobinding(bound(too_long))
+    past = feeds["x3"].copy()
+    session.run(None, {**feeds, "x1": feeds["x1"] + 1})
+    assert_same(feeds["x3"], past)

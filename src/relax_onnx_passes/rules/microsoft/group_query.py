@@ -10,7 +10,9 @@ from relax_onnx_passes.emit.builder import current
 from relax_onnx_passes.rules.nn import heads
 from relax_onnx_passes.rules.sets import lower
 from relax_onnx_passes.tensor import op
-from relax_onnx_passes.tensor.core import Tensor, empty
+from relax_onnx_passes.tensor.core import Tensor, empty, respell
+from relax_onnx_passes.tensor.kernels import overwritten
+from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Scalar
 
@@ -50,6 +52,7 @@ def group_query_attention(
     v_quant_type: Literal["NONE"] = "NONE",
     kv_cache_bit_width: int = 0,
     qk_norm_epsilon: float = 1e-6,
+    _in_place: int = 0,  # not ONNX Runtime's: set where each past is bound as its present
 ) -> tuple[Tensor, ...]:
     """The cache grows by the new tokens, or is a buffer of fixed length that they are written into.
 
@@ -72,7 +75,8 @@ def group_query_attention(
         assert cos is not None and sin is not None
         cos, sin = heads.table_rows(cos, sin, step.rows(positions, heads.table_length(cos)))
         q, k = (heads.rotated(x, cos, sin, bool(rotary_interleaved)) for x in (q, k))
-    keys, values = step.present(past_k, k), step.present(past_v, v)
+    present = step.extended if _in_place else step.present
+    keys, values = present(past_k, k), present(past_v, v)
 
     if head_sink is None and smooth_softmax == 1:
         head_sink = op.full([num_heads], 0, q.dtype)
@@ -143,6 +147,19 @@ class _Step:
             return sc.guarded(at < kept, past[b, h, at, d], later)
 
         return op.compute(sc.replaced(new.shape, 2, self.capacity), element, new.dtype)
+
+    def extended(self, past: Tensor, new: Tensor) -> Tensor:
+        """`present` in the memory of `past`, of which only the new tokens' places change."""
+        batch, count, room, size = past.shape
+        op.require(self.total <= room, "the cache's buffer has no room for the new tokens")
+
+        def body(cache: loops.Buffer) -> None:
+            with loops.grid([batch, count]) as (b, h):
+                kept = loops.let(self.kept[b, 0])
+                with loops.grid([sc.minimum(self.written[b, 0], room) - kept, size]) as (i, d):
+                    cache[b, h, kept + i, d] = new[b, h, i, d]
+
+        return respell(overwritten(past, body), (batch, count, self.capacity, size))
 
 
 def _step(
