@@ -125,7 +125,7 @@ def test_tanh_near_zero():
     assert apply(R.tanh, np.float32([1e-8])) > 0
 
 
-@fault("erf in targets/cpu/vector_math.py")
+@fault("erf in targets/cpu/functions/vector_math.py")
 def test_fast_erf_keeps_nan():
     assert np.isnan(apply(R.erf, NAN, T.FastMathTransform()))
 

@@ -22,7 +22,7 @@ from relax_onnx.runtime.program import Program
 from relax_onnx.runtime.threads import usable_cores
 from relax_onnx_passes import OnnxError, OnnxSemanticsPipeline, OptimizeForCPU, OptimizeForGPU, Rule
 from relax_onnx_passes.dialect.signature import Signature
-from relax_onnx_passes.targets.cpu.compilation import compile_optimized
+from relax_onnx_passes.targets.cpu.codegen.compilation import compile_optimized
 from relax_onnx_passes.targets.gpu.compilation import compile_scheduled
 
 _LARGE_WEIGHTS = 16 << 20  # in bytes

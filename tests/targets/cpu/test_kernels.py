@@ -9,8 +9,8 @@ import tvm
 
 from relax_onnx import from_onnx
 from relax_onnx_passes import OnnxSemanticsPipeline, OptimizeForCPU
-from relax_onnx_passes.targets.cpu import partition
-from relax_onnx_passes.targets.cpu.compilation import compile_optimized
+from relax_onnx_passes.targets.cpu.codegen import partition
+from relax_onnx_passes.targets.cpu.codegen.compilation import compile_optimized
 from support import assert_same, build, check, ops, ort, parse, random, tuned
 
 X86 = {"kind": "llvm", "mtriple": "x86_64-linux-gnu"}

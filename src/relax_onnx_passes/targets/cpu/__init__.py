@@ -6,13 +6,13 @@ import tvm
 from tvm import relax, tirx
 
 from relax_onnx_passes.rewrite.sweep import Sweep
-from relax_onnx_passes.targets.cpu.exact_operators import FITS, Test
 from relax_onnx_passes.targets.cpu.fallback import parallelized
 from relax_onnx_passes.targets.cpu.fusion import fuse
 from relax_onnx_passes.targets.cpu.inner_loops import as_kernels
-from relax_onnx_passes.targets.cpu.machine import Machine
 from relax_onnx_passes.targets.cpu.peepholes import peepholes
-from relax_onnx_passes.targets.cpu.translation import TRANSLATED
+from relax_onnx_passes.targets.cpu.primitives.machine import Machine
+from relax_onnx_passes.targets.cpu.translation.calls import TRANSLATED
+from relax_onnx_passes.targets.cpu.translation.exact_operators import FITS, Test
 
 
 @tvm.transform.module_pass(opt_level=0)

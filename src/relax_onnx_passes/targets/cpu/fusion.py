@@ -14,10 +14,10 @@ from relax_onnx_passes.emit.builder import Builder, Origin, current
 from relax_onnx_passes.rewrite.sweep import is_offloaded
 from relax_onnx_passes.targets.cpu.graph import Alias, Map, Node, Order, Source, followed_axes
 from relax_onnx_passes.targets.cpu.kernel import Kernel, Memory, Storage
-from relax_onnx_passes.targets.cpu.machine import Machine
+from relax_onnx_passes.targets.cpu.nodes.transposition import Copy, is_worth_transposing
 from relax_onnx_passes.targets.cpu.planning import Plan, plan
-from relax_onnx_passes.targets.cpu.translation import Translation
-from relax_onnx_passes.targets.cpu.transposition import Copy, is_worth_transposing
+from relax_onnx_passes.targets.cpu.primitives.machine import Machine
+from relax_onnx_passes.targets.cpu.translation.calls import Translation
 
 
 def fuse(mod: tvm.IRModule, machine: Machine) -> tvm.IRModule:

@@ -12,14 +12,14 @@ from tvm import relax, tirx
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.emit.kernel_calls import OPAQUE, with_symbol_params
 from relax_onnx_passes.targets.cpu.graph import Map, Node, Order
-from relax_onnx_passes.targets.cpu.machine import Machine
-from relax_onnx_passes.targets.cpu.statements import (
+from relax_onnx_passes.targets.cpu.primitives.machine import Machine
+from relax_onnx_passes.targets.cpu.primitives.statements import (
     add_vector_loop,
     let_index,
     stride_along,
     with_short_chains,
 )
-from relax_onnx_passes.targets.cpu.vectors import CACHE_LINE, Pointer
+from relax_onnx_passes.targets.cpu.primitives.vectors import CACHE_LINE, Pointer
 from relax_onnx_passes.tir import loops
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.faults import SCHEDULED

@@ -13,7 +13,7 @@ from relax_onnx_passes.targets.cpu.graph import (
     Source,
     followed_axes,
 )
-from relax_onnx_passes.targets.cpu.pointwise import Concat
+from relax_onnx_passes.targets.cpu.nodes.pointwise import Concat
 
 _MAX_FUSED_NODES = 48
 

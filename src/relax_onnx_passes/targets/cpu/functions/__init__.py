@@ -1,0 +1,1 @@
+"""Elementwise functions, in forms that vectorize."""

@@ -1,0 +1,1 @@
+"""The kernels that move, reduce or normalize elements."""

@@ -1,0 +1,1 @@
+"""Vectors, pointers and shared routines: what all kernels are written with."""

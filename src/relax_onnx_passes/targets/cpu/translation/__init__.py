@@ -1,0 +1,1 @@
+"""From Relax calls to the nodes that compute them."""
