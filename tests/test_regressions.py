@@ -150,3 +150,14 @@ def test_padded_channels_beside_a_dynamic_width():
             padded = Pad(x, pads) y = Conv<group=4, pads=[1,1,1,1]>(padded, filters) }"""
     )
     check(model, {"x": random(2, 3, 1, 8), "filters": random(8, 1, 3, 3)})
+
+
+def test_a_division_by_a_dim_inside_another():
+    model = parse("""(float[a,b] x, float[c] y) => (z)
+        <int64[1] last = {-1}, int64[1] zero = {0}, int64[1] four = {4}> {
+        b = Shape <start = 1> (x) c = Shape(y) rest = Mod(b, c)
+        is_below = LessOrEqual(rest, last) chosen = Where(is_below, c, rest) start = Div(chosen, b)
+        part = Slice(y, start, zero, last, last) length = Shape(part)
+        over = Mod(length, four) under = Sub(four, over) rows = Mod(under, four)
+        shape = Concat <axis = 0> (rows, last) z = Reshape(y, shape) }""")
+    check(model, {"x": random(2, 2), "y": random(6)})

@@ -178,9 +178,26 @@ def _prelu(q):
 
 
 @_formula("Upsample", "Resize")
+def _resize(q):
+    return _stretch_within_the_size(q) if q.version <= 10 else _nearest_by_sizes(q)
+
+
+def _nearest_by_sizes(q):
+    """In integers. Both witnesses round a coordinate that is exactly whole to just below it."""
+    form = (q["mode"], q["coordinate_transformation_mode"], q["nearest_mode"], q["axes"])
+    is_plain = form == ("nearest", "half_pixel", "floor", None) and q["sizes"] is not None
+    if not is_plain or q["keep_aspect_ratio_policy"] not in (None, "stretch") or not q.x.size:
+        return None
+    y = q.x
+    for axis, (size, count) in enumerate(zip(y.shape, q["sizes"])):
+        source = ((2 * np.arange(count) + 1) * size - count) // max(2 * count, 1)
+        y = y.take(source.clip(0, size - 1), axis)
+    return y if len(q["sizes"]) else None
+
+
 def _stretch_within_the_size(q):
     """Before opset 11. Where no size changes, ORT copies the input whatever the scales are."""
-    if q.version > 10 or q["scales"] is None:
+    if q["scales"] is None:
         return None
     y, scales = q.x, np.float32(q["scales"])
     if not y.size or (np.floor(np.float32(y.shape) * scales) != y.shape).any():

@@ -130,6 +130,12 @@ def named(dim: Dim) -> Dim:
     return builder.memo[key]
 
 
+def has_hard_division(value: Dim) -> bool:
+    """Whether it divides by a dim or by a negative number."""
+    divisions = sc.find(value, (tirx.FloorDiv, tirx.FloorMod)) if sc.is_symbolic(value) else []
+    return any(not isinstance(x.b, tirx.IntImm) or x.b.value < 0 for x in divisions)
+
+
 def node_count(dim: Dim) -> int:
     if not sc.is_symbolic(dim) or isinstance(dim, tirx.Var):
         return int(sc.is_symbolic(dim))

@@ -77,7 +77,8 @@ def uninitialized(shape: Shape, dtype: np.dtype) -> relax.Var:
 def from_scalars(array: np.ndarray, dtype: np.dtype) -> relax.Var:
     """A real tensor that holds an object array's scalars."""
     stored = dtypes.carrier(dtype)
-    if array.size == 1 and not _has_hard_division(array.flat[0]):
+    # Fused into its readers, a hard division can take TVM a minute.
+    if array.size == 1 and not dims.has_hard_division(array.flat[0]):
         item = sc.cast(array.flat[0], stored)
         if stored.startswith("int"):  # a reader's arithmetic may wrap, which TVM's would not
             item = faults.opaque(item)
@@ -89,9 +90,3 @@ def from_scalars(array: np.ndarray, dtype: np.dtype) -> relax.Var:
                 y[index] = item
         kernel = serial_kernel([y], statements)
     return call(kernel, [], [(array.shape, dtype)])[0]
-
-
-def _has_hard_division(value: Scalar) -> bool:
-    """Fused into its readers, a division by a dim or by a negative number can take TVM a minute."""
-    divisions = sc.find(value, (tirx.FloorDiv, tirx.FloorMod))
-    return any(not isinstance(x.b, tirx.IntImm) or x.b.value < 0 for x in divisions)

@@ -160,6 +160,9 @@ def _by_positive(formula: Callable[[Dim, Dim], Dim], flips: bool) -> Callable[..
 
     @_unless_huge
     def division(a: Dim, b: Dim) -> Dim:
+        # TVM's analysis of one division by a dim inside another may never end.
+        if sc.is_symbolic(b) and any(map(dims.has_hard_division, (a, b))):
+            return None
         if dims.provable(b >= 0):
             return formula(a, b)
         if not dims.provable(b <= 0):
