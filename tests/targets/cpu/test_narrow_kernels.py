@@ -45,7 +45,7 @@ def compile_for(request, monkeypatch):
         return lambda model: Session(model, target=target)
     machine = Machine.of(target)
     spelled = {
-        name: arithmetic and dataclasses.replace(arithmetic, intrinsic=None)
+        name: arithmetic and dataclasses.replace(arithmetic, intrinsic=None, widening=None)
         for name, arithmetic in (("pairs", machine.pairs), ("quads", machine.quads))
     }
     monkeypatch.setattr(Machine, "of", lambda _: dataclasses.replace(machine, **spelled))
@@ -108,6 +108,19 @@ def test_integer_product_uses_the_targets_instruction(name):
     )
     mod = OptimizeForCPU(target)(OnnxSemanticsPipeline()(from_onnx(model)))
     executable = compile_optimized(mod, tvm.target.Target(target))
+    assert re.search(instruction, executable.mod.imports[0].inspect_source("asm"))
+
+
+@pytest.mark.parametrize("name", ["avx512", "avx512vnni", "neon"])
+def test_blocks_compile_for_other_targets(name):
+    sizes = {"K": 64, "N": 70, "block_size": 32, "accuracy_level": 4, "domain": "com.microsoft"}
+    inputs = [random(1, 64), codes("u1", 70, 2, 16), random(140)]
+    model, _ = node_model("MatMulNBits", inputs, form="symbolic", **sizes)
+    target = tvm.target.Target(TARGETS[name][0])
+    executable = compile_optimized(
+        OptimizeForCPU(target)(OnnxSemanticsPipeline()(from_onnx(model))), target
+    )
+    instruction = r"fmla" if name == "neon" else r"(vpmaddwd|vpdpwssd).*zmm"
     assert re.search(instruction, executable.mod.imports[0].inspect_source("asm"))
 
 
