@@ -161,3 +161,11 @@ def test_a_division_by_a_dim_inside_another():
         over = Mod(length, four) under = Sub(four, over) rows = Mod(under, four)
         shape = Concat <axis = 0> (rows, last) z = Reshape(y, shape) }""")
     check(model, {"x": random(2, 2), "y": random(6)})
+
+
+def test_a_quotient_of_dims_that_is_divided_again_as_data():
+    model = parse("""(float[a] x) => (y) <int64[1] four = {40}, int64[1] three = {3}> {
+        a = Shape(x) once = Div(four, a) twice = Div(once, a)
+        is_large = Greater(twice, three) chosen = Where(is_large, twice, four)
+        rest = Mod(chosen, three) lack = Sub(three, rest) y = Mod(lack, three) }""")
+    check(model, *({"x": random(n)} for n in (1, 3, 7)))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import tvm_ffi
 from tvm import relax, te, tirx
 
 from relax_onnx_passes.dialect import dtypes
@@ -87,6 +88,18 @@ def from_scalars(array: np.ndarray, dtype: np.dtype) -> relax.Var:
         y = loops.Buffer(array.shape, stored, "y")
         with loops.collect() as statements:
             for index, item in np.ndenumerate(array):
-                y[index] = item
+                y[index] = _in_steps(item) if dims.has_hard_division(item) else item
         kernel = serial_kernel([y], statements)
     return call(kernel, [], [(array.shape, dtype)])[0]
+
+
+def _in_steps(value: Scalar) -> Scalar:
+    """`value` with each division's operands and result in memory, out of the analyzer's sight."""
+
+    def hidden(x: Scalar) -> Scalar:
+        return x if isinstance(x, tirx.IntImm) else loops.variable(x).value
+
+    def step(division: tirx.FloorDiv | tirx.FloorMod) -> Scalar:
+        return hidden(type(division)(hidden(division.a), hidden(division.b)))
+
+    return tvm_ffi.structural_map(value, ((tirx.FloorDiv, tirx.FloorMod), step))
