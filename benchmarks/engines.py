@@ -166,10 +166,10 @@ def race(
 ) -> dict[str, float]:
     """Each engine's median latency, taking turns. Outputs must agree with the first engine's."""
     expected, *others = (engine.output(feeds) for engine in engines.values())
-    for output in others:
+    for name, output in zip([*engines][1:], others):
         if is_quantized:  # one rounding that flips early on moves single outputs by tenths
             cosine = np.vdot(output, expected) / np.linalg.norm(output) / np.linalg.norm(expected)
-            assert cosine >= 0.99, f"the outputs have a cosine of {cosine}"
+            assert cosine >= 0.99, f"the output of {name} has a cosine of {cosine}"
         else:
             np.testing.assert_allclose(output, expected, rtol=1e-2, atol=5e-3)
     found: dict[str, list[float]] = {name: [] for name in engines}

@@ -17,6 +17,7 @@ from examples.generate import generate, read_settings
 from benchmarks import models
 from benchmarks.engines import open_like_ort, print_header, print_row
 from benchmarks.peak import memory_limit
+from relax_onnx import Session
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, STEPS, ROUNDS = (64, 1000), 32, 3
@@ -36,6 +37,12 @@ def export(precision: str, root: Path) -> Path:
         subprocess.run([*builder, *options, "--extra_options", "hf_token=false"], check=True)
         unfinished.rename(folder)
     return folder
+
+
+def compiled_bytes(folder: Path) -> int:
+    """What a step must read. It may be less than the file, whose floats half precision may hold."""
+    program = Session(folder / "model.onnx", cache=True).program_for([])
+    return sum(memoryview(data).nbytes for data in program.store.values())
 
 
 def timed(engine: str, folder: Path, length: int) -> tuple[float, float]:
@@ -63,7 +70,7 @@ def main() -> None:
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn) as ours, ProcessPoolExecutor(1, spawn) as theirs:
         for precision, folder in folders.items():
-            weights = sum(file.stat().st_size for file in folder.glob("model.onnx*"))
+            weights = compiled_bytes(folder)
             for length in PROMPTS:
                 rounds = [
                     [

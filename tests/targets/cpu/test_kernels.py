@@ -1,5 +1,7 @@
 """The tiled kernels at sizes off their grids, for each vector unit, and what gets fused."""
 
+import ctypes
+import mmap
 import re
 
 import numpy as np
@@ -196,3 +198,18 @@ def test_kernels_that_are_built_apart_link_into_one_library(tmp_path, monkeypatc
     for module in (executable, tvm.runtime.load_module(path)):
         main = tvm.relax.VirtualMachine(module, tvm.cpu())["main"]
         assert_same([main(tvm.runtime.tensor(feeds["x"])).numpy()], ort(model, feeds), atol=1e-4)
+
+
+def test_small_groups_read_nothing_before_their_image():
+    model = with_weights(
+        "(float[1,64,1,16] x) => (y) { y = Conv <group = 16, pads = [1,1,1,1]> (x, w) }",
+        w=(64, 4, 3, 3),
+    )
+    # Channels last, so that it is read in place; right after a page that may not be read.
+    model.graph.node.insert(0, onnx.helper.make_node("Transpose", ["t"], ["x"], perm=[0, 3, 1, 2]))
+    model.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("t", 1, [1, 1, 16, 64]))
+    pages = np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE + 4096), np.uint8)
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(pages.ctypes.data), mmap.PAGESIZE, 0)
+    image = pages[mmap.PAGESIZE :].view(np.float32).reshape(1, 1, 16, 64)
+    image[...] = random(*image.shape)
+    check(model, {"t": image}, paths=[tuned], atol=1e-5)

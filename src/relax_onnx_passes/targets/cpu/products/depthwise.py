@@ -138,7 +138,8 @@ def _convolve_run(
                 at = image + start + c // maps * depth + (first + shift) * pitch
                 inputs = vectors.convert(at.load(loaded), out.dtype)
                 picks = [lane // maps * depth + d for lane in range(lanes)]
-                return inputs if maps == 1 else vectors.spread(loops.let(inputs), picks)
+                # No `let` here: it would load ahead of the guard.
+                return inputs if maps == 1 else vectors.spread(inputs, picks)
 
             def guarded(shift: int, d: int) -> Scalar:
                 is_inside = sc.all_of(start >= 0, sc.within(first + shift, width))
