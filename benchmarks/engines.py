@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -169,7 +170,10 @@ def race(
     for name, output in zip([*engines][1:], others):
         if is_quantized:  # one rounding that flips early on moves single outputs by tenths
             cosine = np.vdot(output, expected) / np.linalg.norm(output) / np.linalg.norm(expected)
-            assert cosine >= 0.99, f"the output of {name} has a cosine of {cosine}"
+            message = f"the output of {name} has a cosine of {cosine:.4f} with the first engine's"
+            assert name != "ours" or cosine >= 0.99, message
+            if cosine < 0.99:  # a peer's fault does not stop the benchmark
+                print(message, file=sys.stderr)
         else:
             np.testing.assert_allclose(output, expected, rtol=1e-2, atol=5e-3)
     found: dict[str, list[float]] = {name: [] for name in engines}
