@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from relax_onnx import OnnxError
-from support import check_node, node_model, plain, random
+from support import check, check_node, node_model, ort, plain, random
 
 X = random(2, 3, 8)
 PADDING = np.int32([[1, 1, 0], [1, 1, 1]])
@@ -127,8 +127,12 @@ def test_matmul_n_bits_with_a_block_for_each_step():
     groups, sizes = np.int32(codes(32) % 2), {"K": 32, "N": 5, "block_size": 16, "atol": 1e-3}
     inputs = [random(2, 32), codes(5, 2, 8), weights(5, 2)]
     check_op("MatMulNBits", [*inputs, weights(5, 2), groups], "constant", **sizes)
-    with pytest.warns(UserWarning, match="ignores packed zero_points"):
-        check_op("MatMulNBits", [*inputs, codes(5, 1), groups], "constant", **sizes)
+    # ONNX Runtime ignores packed zero points here, so it is asked with the same ones as floats.
+    packed, node = codes(5, 1), {"domain": "com.microsoft", "K": 32, "N": 5, "block_size": 16}
+    floats = np.float32(np.hstack([packed & 15, packed >> 4]))
+    expected = ort(*node_model("MatMulNBits", [*inputs, floats, groups], form="constant", **node))
+    model, feeds = node_model("MatMulNBits", [*inputs, packed, groups], form="constant", **node)
+    check(model, feeds, witness=lambda *_: expected, atol=1e-3)
 
 
 A = [codes(4, 8), np.float32(0.021), np.uint8(120)]

@@ -1,6 +1,5 @@
 """The operators that ONNX Runtime's quantizer writes."""
 
-import warnings
 from collections.abc import Callable
 from typing import Literal
 
@@ -26,10 +25,6 @@ from relax_onnx_passes.tensor.values import Value
 from relax_onnx_passes.tir import scalar as sc
 
 _INT8_LEVEL = 4
-_IGNORED_ZEROS = (
-    "MatMulNBits with g_idx ignores packed zero_points and takes 8, as ONNX Runtime's CPU kernel "
-    "does. That is hardly what the model's author meant: store the zero points as floats"
-)
 
 
 @upgrade("com.microsoft.QuantizeLinear", 1, 1)
@@ -60,8 +55,7 @@ def matmul_n_bits(
 ) -> Tensor:
     """Computes in float32; with `accuracy_level` 4, which allows int8, the CPU rounds A to 12 bits.
 
-    Limit: prepacked weights are refused. With g_idx, packed 4-bit zero_points are ignored as in
-    ORT, with a warning.
+    Limit: prepacked weights are refused.
     """
     op.require(block_size > 0 and block_size % 8 == 0, f"block_size cannot be {block_size}")
     if dims.same(packed.size, 0):  # an omitted projection
@@ -82,10 +76,6 @@ def matmul_n_bits(
     op.require(group_ids.ndim == 1 and group_ids.size >= K, "g_idx must cover the depth")
     groups = op.narrow(group_ids, 0, 0, K).astype(np.int64)
     op.require((groups >= 0) & (groups < blocks), "g_idx is out of range")
-    if bits == 4 and zeros is not None and not zeros.is_float:
-        if zeros.value is None or np.any(zeros.value != 8):
-            warnings.warn(_IGNORED_ZEROS, stacklevel=1)
-        zeros = None
     steps = op.narrow(bit_fields(codes.reshape([N, -1]), bits), 1, 0, K).astype(a.dtype)
     steps -= 1 << (bits - 1) if zeros is None else op.take(zeros, groups, 1).astype(a.dtype)
     return plus_bias(a @ (steps * op.take(scales, groups, 1)).transpose(1, 0), bias)
