@@ -37,6 +37,16 @@ def test_a_computed_end_of_a_slice(nodes):
     check(model, *({"x": random(t)} for t in (1, 3, 5, 9, 22)))
 
 
+def test_padding_to_a_multiple_of_a_remainder_by_a_dim():
+    """TVM makes the constant divisors negative, and would then never finish analyzing them."""
+    model = parse("""(float[a] x, float[b] z) => (y)
+        <int64[1] seven = {7}, int64[1] two = {2}, int64[1] eight = {8}, int64[1] one = {1}> {
+        n = Shape(x)  m = Shape(z)  r = Mod(n, m)  s = Mod(r, seven)  d = Sub(seven, s)
+        p = Mod(d, seven)  h = Div(p, two)  k = Mod(h, eight)  pads = Concat<axis=0>(k, one)
+        y = Pad(z, pads) }""")
+    check(model, *({"x": random(a), "z": random(b)} for a, b in [(1, 3), (11, 4), (9, 10), (6, 6)]))
+
+
 def test_a_remainder_beside_an_inferred_dim_may_be_zero_and_so_copy():
     model = model_with("""m = Mod(n, four)  d = Sub(four, m)  p = Mod(d, four)
         shape = Concat<axis=0>(p, minus)  y = Reshape(x, shape)""")

@@ -132,8 +132,16 @@ def named(dim: Dim) -> Dim:
 
 def has_hard_division(value: Dim) -> bool:
     """Whether it divides by a dim or by a negative number."""
+    return bool(_hard_divisions(value))
+
+
+def has_nested_hard_divisions(value: Dim) -> bool:
+    return any(has_hard_division(x.a) or has_hard_division(x.b) for x in _hard_divisions(value))
+
+
+def _hard_divisions(value: Dim) -> list[tirx.FloorDiv | tirx.FloorMod]:
     divisions = sc.find(value, (tirx.FloorDiv, tirx.FloorMod)) if sc.is_symbolic(value) else []
-    return any(not isinstance(x.b, tirx.IntImm) or x.b.value < 0 for x in divisions)
+    return [x for x in divisions if not isinstance(x.b, tirx.IntImm) or x.b.value < 0]
 
 
 def node_count(dim: Dim) -> int:

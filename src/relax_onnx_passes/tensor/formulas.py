@@ -164,7 +164,9 @@ def _by_positive(formula: Callable[[Dim, Dim], Dim], flips: bool) -> Callable[..
         if sc.is_symbolic(b) and any(map(dims.has_hard_division, (a, b))):
             return None
         if dims.provable(b >= 0):
-            return formula(a, b)
+            result = formula(a, b)
+            # Simplifying can turn a constant divisor negative.
+            return None if dims.has_nested_hard_divisions(dims.simplify(result)) else result
         if not dims.provable(b <= 0):
             return None
         result = formula(dims.simplify(0 - a), dims.simplify(0 - b))
