@@ -21,6 +21,7 @@ _BY_NAME = {dtype.name: dtype for dtype in _CODES}
 _NAMES = {dtype: dtype.name for dtype in _CODES}  # `dtype.name` is slow
 _NARROW = {dtype for dtype in _CODES if dtype.type.__module__ == "ml_dtypes"}
 _FLOATS = {dtype for dtype in _CODES if "float" in dtype.name}
+_ALIGNMENT = 64  # what TVM's kernels expect of a tensor
 
 NAMES = frozenset(_BY_NAME)
 BOOL = np.dtype(bool)
@@ -84,9 +85,15 @@ def carrier(dtype: np.dtype) -> str:
 def to_constant(array: np.ndarray, type_name: str | None = None) -> relax.Expr:
     """A Relax constant in `array`'s carrier, typed as `type_name` or else as that carrier."""
     stored = carrier(array.dtype)
-    data = tvm.runtime.empty(array.shape, stored)
+    data = _allocate(array.nbytes)._create_view(array.shape, stored)
     np.from_dlpack(data)[...] = array.view(stored)
     return tvm.ir.GenericConst(data, relax.TensorType(list(array.shape), type_name or stored))
+
+
+def _allocate(size: int) -> tvm.runtime.Tensor:
+    """NumPy asks for huge pages. TVM does not, and then faults cost more than the copy."""
+    room = np.empty(size + 2 * _ALIGNMENT, np.uint8)
+    return tvm.runtime.from_dlpack(room[-room.ctypes.data % _ALIGNMENT :])
 
 
 def is_constant(expr: object) -> bool:

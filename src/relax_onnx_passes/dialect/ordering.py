@@ -1,9 +1,13 @@
-"""Which nodes of a graph are needed, and in what order."""
+"""Which nodes of a graph are needed, and in what order.
+
+Every compile runs this, and importing networkx would take a twentieth of a small one.
+"""
 
 import copy
+import graphlib
+import heapq
 from collections.abc import Iterator, Mapping, Sequence
 
-import networkx as nx
 import onnx
 
 from relax_onnx_passes.errors import OnnxError
@@ -58,36 +62,50 @@ def defined_names(graph: onnx.GraphProto) -> set[str]:
 def _free_names(graph: onnx.GraphProto) -> Iterator[str]:
     outputs = [value.name for value in graph.output]
     reads = [*map(read_names, graph.node), outputs]  # only once, since it recurses
-    needed = nx.ancestors(_edges(graph.node, reads), len(graph.node)) | {len(graph.node)}
+    needed = ancestry(_sources(graph.node, reads), len(graph.node))
     defined = defined_names(graph)
-    read = (name for position in sorted(needed) for name in reads[position])
+    read = (name for position in needed for name in reads[position])
     return (name for name in read if name not in defined)
 
 
-def dependency_graph(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> nx.DiGraph:
-    """Edges from producer to consumer, by position. Position `len(nodes)` reads `outputs`."""
-    return _edges(nodes, [*map(read_names, nodes), outputs])
+def dependencies(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[set[int]]:
+    """The producers that each node reads, by position. Position `len(nodes)` reads `outputs`."""
+    return _sources(nodes, [*map(read_names, nodes), outputs])
 
 
-def _edges(nodes: Sequence[onnx.NodeProto], reads: Sequence[Sequence[str]]) -> nx.DiGraph:
+def _sources(nodes: Sequence[onnx.NodeProto], reads: Sequence[Sequence[str]]) -> list[set[int]]:
     producers: dict[str, int] = {}
     for position, node in enumerate(nodes):
         for name in filter(None, node.output):
             if producers.setdefault(name, position) != position:
                 raise OnnxError(f"the value {name!r} is written by more than one node")
-    graph = nx.DiGraph()
-    graph.add_nodes_from(range(len(nodes) + 1))
-    for position, names in enumerate(reads):
-        graph.add_edges_from((producers[name], position) for name in names if name in producers)
-    return graph
+    return [{producers[name] for name in names if name in producers} for names in reads]
+
+
+def ancestry(sources: Sequence[set[int]], position: int) -> list[int]:
+    """`position` and those that it depends on, in order."""
+    found, newest = set[int](), {position}
+    while newest:
+        found |= newest
+        newest = set().union(*(sources[reader] for reader in newest)) - found
+    return sorted(found)
 
 
 def live_nodes(nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> list[onnx.NodeProto]:
     """The nodes that `outputs` depend on, producers first and otherwise in the file's order."""
-    graph = dependency_graph(nodes, outputs)
-    graph.remove_nodes_from(set(graph) - nx.ancestors(graph, len(nodes)))
+    sources = dependencies(nodes, outputs)
+    *live, _ = ancestry(sources, len(nodes))
+    sorter = graphlib.TopologicalSorter({position: sources[position] for position in live})
     try:
-        return [nodes[position] for position in nx.lexicographical_topological_sort(graph)]
-    except nx.NetworkXUnfeasible:
-        names = [repr(name_of(nodes[position])) for position, _ in nx.find_cycle(graph)]
-        raise OnnxError(f"the graph has a cycle: {' -> '.join([*names, names[0]])}") from None
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        names = [repr(name_of(nodes[position])) for position in error.args[1]]
+        raise OnnxError(f"the graph has a cycle: {' -> '.join(names)}") from None
+    ready: list[int] = []
+    order = []
+    while sorter.is_active():
+        for position in sorter.get_ready():
+            heapq.heappush(ready, position)
+        sorter.done(first := heapq.heappop(ready))
+        order.append(nodes[first])
+    return order
