@@ -51,6 +51,17 @@ def test_gelu_keeps_its_tails():
     np.testing.assert_allclose(actual[~(x >= -1)], exact[~(x >= -1)], rtol=0, atol=1e-7)
 
 
+def test_the_tanh_form_of_gelu_keeps_its_tails():
+    x = np.concatenate([EDGES, PATTERNS, np.linspace(-12, 12, 100_001, dtype=np.float32)])
+    model = parse('(float[N] x) => (float[N] y) { y = Gelu<approximate="tanh">(x) }')
+    (actual,) = Session(model).run(None, {"x": x})
+    with np.errstate(all="ignore"):
+        wide = x.astype(np.float64)
+        exact = wide * (1 + np.tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * wide**3))) / 2
+    np.testing.assert_allclose(actual[x >= -1], exact[x >= -1], rtol=5e-7, atol=2e-45)
+    np.testing.assert_allclose(actual[~(x >= -1)], exact[~(x >= -1)], rtol=0, atol=1e-7)
+
+
 @pytest.mark.parametrize(
     "nodes, power", [("y = Sigmoid(x)", 0), ("s = Sigmoid(x) y = Mul(x, s)", 1)]
 )

@@ -4,6 +4,7 @@ import math
 
 from tvm import tirx
 
+from relax_onnx_passes.targets.cpu.functions.double_math import double
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.loops import let
 from relax_onnx_passes.tir.scalar import Scalar
@@ -20,20 +21,20 @@ _SERIES = [(-1) ** k * math.tau ** (2 * k + 1) / math.factorial(2 * k + 1) for k
 
 def sin(x: Scalar) -> Scalar:
     turns = _turns(x)
-    folded = sc.minimum(_wide(0.5) - turns, sc.maximum(_wide(-0.5) - turns, turns))
+    folded = sc.minimum(double(0.5) - turns, sc.maximum(double(-0.5) - turns, turns))
     return sc.select(sc.equal(x, 0.0), x, _sine(let(folded)))
 
 
 def cos(x: Scalar) -> Scalar:
-    return _sine(let(_wide(0.25) - tirx.abs(_turns(x))))
+    return _sine(let(double(0.25) - tirx.abs(_turns(x))))
 
 
 def _turns(x: Scalar) -> Scalar:
     """The angle as a part of a turn, in [-0.5, 0.5]."""
     x = let(sc.cast(x, "float64"))
-    total = _fraction(x * _wide(_PIECES[0]))
+    total = _fraction(x * double(_PIECES[0]))
     for piece in _PIECES[1:]:
-        total = let(total + _fraction(x * _wide(piece)))
+        total = let(total + _fraction(x * double(piece)))
     return _fraction(total)
 
 
@@ -44,11 +45,7 @@ def _fraction(x: Scalar) -> Scalar:
 
 def _sine(turns: Scalar) -> Scalar:
     """Of at most a quarter of a turn."""
-    square, total = let(turns * turns), _wide(_SERIES[-1])
+    square, total = let(turns * turns), double(_SERIES[-1])
     for coefficient in reversed(_SERIES[:-1]):
-        total = total * square + _wide(coefficient)
+        total = total * square + double(coefficient)
     return sc.cast(total * turns, "float32")
-
-
-def _wide(value: float) -> Scalar:
-    return sc.as_expr(value, "float64")
