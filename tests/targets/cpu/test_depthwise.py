@@ -27,6 +27,8 @@ def with_values(graph, **values):
         (75, [3, 5], [31, 40], {"dilations": [3, 2], "strides": [2, 1], "pads": [7, 0, 1, 9]}),
         (17, [7, 1], [9, 3], {"pads": [8, 1, 3, 0]}),
         (24, [2, 3, 3], [5, 9, 8], {"strides": [2, 1, 2], "pads": [1] * 6}),
+        (19, [1, 1, 1], [5, 3, 2], {"dilations": [2, 1, 2]}),
+        (16, [2, 2, 2], [10, 4, 5], {"dilations": [3, 2, 2]}),
     ],
 )
 @pytest.mark.parametrize("form", ["constant", "symbolic"])

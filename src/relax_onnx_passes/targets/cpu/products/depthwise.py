@@ -5,6 +5,7 @@ ring in the first cache, padded and converted. A shallow convolution that makes 
 for one such line at a time, so the image, the largest tensor of its block, is never in memory.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -61,7 +62,7 @@ class _Axis:
         return dims.simplify(sc.ceildiv(self.outputs, self.length * self.dilation)), phases
 
     def piece(self, number: Dim, phase: Dim) -> tuple[Dim, Dim]:
-        """A task's first output, and how many it has."""
+        """A task's first output, and how many it has: none, for some phases of the last one."""
         first = loops.let(number * self.length * self.dilation + phase)
         count = sc.minimum(sc.ceildiv(self.outputs - first, self.dilation), self.length)
         return first, loops.let(count)
@@ -122,7 +123,8 @@ class Depthwise(Node):
             # The last block overlaps the one before, instead of being partial.
             n, c = task[0], loops.let(sc.minimum(task[-1] * span, channels - span))
             pieces = map(_Axis.piece, axes, task[1:-1:2], task[2:-1:2])
-            (*front, top, left), (*_, height, width) = zip(*pieces)
+            (*front, top, left), (*planes, height, width) = zip(*pieces)
+            height = loops.let(math.prod(planes) * height)
             runs = loops.let(sc.ceildiv(width, RUN))
             end, start = loops.let(across.reach(runs * RUN)), loops.let(across.source(left, 0))
             low = loops.let(sc.clamp(sc.ceildiv(-start, across.dilation), 0, end))
