@@ -29,7 +29,8 @@ _SUMMING = re.compile(
     "|Einsum|Resize|Upsample|LogSoftmax|RNN|GRU|LSTM|Det|RoiAlign|Col2Im|Scatter.*|Loop|Scan|If"
 )
 _SUMMING_WITH_ONE = re.compile(".*Gelu|Sigmoid")  # the witnesses take `1 + erf` or `1 + tanh`
-_STASHING = re.compile("(Group|Layer|RMS)Normalization")  # the witnesses narrow doubles to float32
+# The witnesses narrow doubles to float32: a stashed value, or a coordinate.
+_STASHING = re.compile("(Group|Layer|RMS)Normalization|GridSample")
 _ROUNDING_EACH_STEP = re.compile(".*Attention|RotaryEmbedding|CausalConvWithState")  # their bodies
 
 

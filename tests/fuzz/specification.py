@@ -165,7 +165,7 @@ def _erf(q):
     if q.x.dtype != np.float64 or (q.op == "Gelu" and q["approximate"] != "none"):
         return None
     erf = np.vectorize(math.erf, otypes=[float])
-    return erf(q.x) if q.op == "Erf" else q.x * (1 + erf(q.x / math.sqrt(2))) / 2
+    return erf(q.x) if q.op == "Erf" else 0.5 * q.x * (1 + erf(q.x / math.sqrt(2)))
 
 
 @_formula("PRelu")

@@ -27,6 +27,16 @@ def test_grid_sample(mode, padding, align):
     check(model, small, {"x": random(2, 1, 5, 6), "grid": 2 * random(2, 4, 4, 2)}, atol=1e-5)
 
 
+def test_grid_sample_keeps_the_digits_of_doubles():
+    """The witnesses round a coordinate to float32, so Keys' kernel is written out here."""
+    x, grid = np.sin(np.arange(9.0)), np.linspace(-1, 1, 14)
+    d, a = abs((grid[:, None] + 1) * 4 - np.arange(9)), -0.75
+    near, far = (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d**3 - 5 * d**2 + 8 * d - 4)
+    expected = np.select([d <= 1, d < 2], [near, far]) @ x
+    inputs, options = [x[None, None], grid[None, :, None]], {"mode": "cubic", "align_corners": 1}
+    check_node("GridSample", inputs, expect=[expected[None, None]], rtol=0, atol=1e-13, **options)
+
+
 def test_grid_sample_at_coordinates_that_are_not_finite():
     grid = np.float32([[[np.inf], [-1e30], [np.nan]]])
     inputs, expected = [np.float32([[[1, 2, 3]]]), grid], np.float32([[[3, 1, np.nan]]])
