@@ -21,10 +21,11 @@ def _bits(x: Scalar) -> Scalar:
 
 
 def literal(value: np.ndarray) -> Scalar:
-    """A constant. TVM would fold a float `x * 0` to 0, and fail on a uint64 product that wraps."""
-    expr = tirx.const(value.item(), value.dtype.name)
-    may_wrap = value.dtype == np.uint64 and value.item() > 1
-    return sc.opaque(expr) if value.dtype.kind == "f" or may_wrap else expr
+    """A constant. TVM would fold a float `x * 0` to 0, and fail where its own integers wrap."""
+    expr, dtype = tirx.const(value.item(), value.dtype.name), value.dtype
+    is_large = dtype.itemsize >= 4 and abs(value.item()) >= 1 << (4 * dtype.itemsize - 1)
+    may_wrap = is_large or (dtype == np.uint64 and value.item() > 1)
+    return sc.opaque(expr) if dtype.kind == "f" or may_wrap else expr
 
 
 def _is_number(x: Scalar) -> Scalar:
@@ -72,6 +73,7 @@ def wrapping(node: Callable[[Scalar, Scalar], Scalar]) -> Callable[[Scalar, Scal
     """`node`, on integers in twice their width, which LLVM narrows again.
 
     TVM promises LLVM that integers of 32 or 64 bits never overflow, and LLVM builds on that.
+    Its own analysis takes the narrowing for exact, and so must not see the wide result.
     """
 
     def apply(a: Scalar, b: Scalar) -> Scalar:
@@ -80,7 +82,7 @@ def wrapping(node: Callable[[Scalar, Scalar], Scalar]) -> Callable[[Scalar, Scal
             return _binary(node)(a, b)
         sign = "u" if dtype.kind == "u" and node is tirx.Mul else ""
         wide = f"{sign}int{16 * dtype.itemsize}"
-        return sc.cast(node(sc.cast(a, wide), sc.cast(b, wide)), dtype)
+        return sc.cast(sc.opaque(node(sc.cast(a, wide), sc.cast(b, wide))), dtype)
 
     return apply
 
