@@ -164,6 +164,14 @@ def test_a_copy_of_summed_dims_is_analyzed():
     relax.analysis.has_reshape_pattern(te.create_prim_func([x, topi.identity(x)]))
 
 
+@abort("`faults.trips_flattening`")
+def test_a_reshape_of_summed_dims_is_built():
+    def merged(builder, sizes, x):
+        return R.reshape(x, [n + 3, 3, m * 2 + 4, 5])
+
+    tvm.compile(module(merged, [n, m], [n + 3, 3, 2, m + 2, 5]), "llvm")
+
+
 @abort("`faults.trips_fusion` and `faults.with_dims_as_scalars`")
 def test_a_scalar_fuses_beside_a_summed_dim():
     def scale(x, k):

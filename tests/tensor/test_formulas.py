@@ -83,3 +83,28 @@ def test_the_known_parts_of_a_shape_stay_known():
     main = OnnxSemanticsPipeline()(from_onnx(model))["main"]
     assert main.body.blocks[-1].bindings[-1].var.ty.shape[1] == 4
     check(model, {"x": random(5)})
+
+
+def test_a_reshape_of_summed_dims_to_plain_ones():
+    """TVM cannot index the operand by a stride that it has multiplied out."""
+    model = parse("""(float[a, 3, b, 5] x, float[c, 3, d, 2] z) => (y)
+        <int64[8] pads = {3, 0, 2, 0, 0, 0, 0, 0}, int64[4] twice = {1, 1, 2, 1}> {
+        p = Pad(x, pads)  t = Tile(p, twice)  y = Concat<axis=3>(z, t) }""")
+    check(
+        model,
+        *(
+            {"x": random(a, 3, b, 5), "z": random(a + 3, 3, 2 * b + 4, 2)}
+            for a, b in [(1, 2), (4, 1)]
+        ),
+    )
+
+
+def test_nested_selections_of_dims_as_a_divisor():
+    """Fused into the product, they would take TVM minutes."""
+    model = model_with("""small = LessOrEqual(n, one)
+        big = Cast<to=7>(prime)  w = Where(small, n, big)
+        d = Sub(w, n)  p = Mul(n, d)  q = Add(p, down)  m = Max(q, four)  r = Mod(m, four)
+        s = Slice(x, r, minus)  k = Shape(s)  few = LessOrEqual(k, four)  any = Cast<to=9>(p)
+        odd = Xor(few, any)  by = Where(odd, k, minus)  v = Div(w, by)  f = Cast<to=1>(v)
+        g = Cast<to=1>(p)  h = Add(f, g)  i = Cast<to=7>(h)  j = Cast<to=1>(i)  y = Mul(x, j)""")
+    check(model, *({"x": random(t)} for t in (5, 9, 22, 40)))

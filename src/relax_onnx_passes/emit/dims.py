@@ -130,6 +130,11 @@ def named(dim: Dim) -> Dim:
     return builder.memo[key]
 
 
+def is_intricate(value: Dim) -> bool:
+    """Whether TVM may take a minute to analyze it, once it is fused into a kernel."""
+    return node_count(value) > _MAX_INLINE_NODES or has_hard_division(value)
+
+
 def has_hard_division(value: Dim) -> bool:
     """Whether it divides by a dim or by a negative number."""
     return bool(_hard_divisions(value))

@@ -78,8 +78,7 @@ def uninitialized(shape: Shape, dtype: np.dtype) -> relax.Var:
 def from_scalars(array: np.ndarray, dtype: np.dtype) -> relax.Var:
     """A real tensor that holds an object array's scalars."""
     stored = dtypes.carrier(dtype)
-    # Fused into its readers, a hard division can take TVM a minute.
-    if array.size == 1 and not dims.has_hard_division(array.flat[0]):
+    if array.size == 1 and not dims.is_intricate(array.flat[0]):
         item = sc.cast(array.flat[0], stored)
         if stored.startswith("int"):  # a reader's arithmetic may wrap, which TVM's would not
             item = faults.opaque(item)
@@ -88,18 +87,19 @@ def from_scalars(array: np.ndarray, dtype: np.dtype) -> relax.Var:
         y = loops.Buffer(array.shape, stored, "y")
         with loops.collect() as statements:
             for index, item in np.ndenumerate(array):
-                y[index] = _in_steps(item) if dims.has_hard_division(item) else item
+                y[index] = _in_steps(item) if dims.is_intricate(item) else item
         kernel = serial_kernel([y], statements)
     return call(kernel, [], [(array.shape, dtype)])[0]
 
 
 def _in_steps(value: Scalar) -> Scalar:
-    """`value` with each division's operands and result in memory, out of the analyzer's sight."""
+    """`value` with each division and selection in memory, out of the analyzer's sight."""
 
     def hidden(x: Scalar) -> Scalar:
         return x if isinstance(x, tirx.IntImm) else loops.variable(x).value
 
-    def step(division: tirx.FloorDiv | tirx.FloorMod) -> Scalar:
-        return hidden(type(division)(hidden(division.a), hidden(division.b)))
+    def step(x: Scalar) -> Scalar:
+        is_division = isinstance(x, tirx.FloorDiv | tirx.FloorMod)
+        return hidden(type(x)(hidden(x.a), hidden(x.b)) if is_division else x)
 
-    return tvm_ffi.structural_map(value, ((tirx.FloorDiv, tirx.FloorMod), step))
+    return tvm_ffi.structural_map(value, ((tirx.FloorDiv, tirx.FloorMod, tirx.Select), step))

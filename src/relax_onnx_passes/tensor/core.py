@@ -14,6 +14,7 @@ from relax_onnx_passes.emit import dims, kernel_calls
 from relax_onnx_passes.emit.builder import current
 from relax_onnx_passes.errors import OnnxError
 from relax_onnx_passes.tensor.values import Value
+from relax_onnx_passes.tir import faults
 from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
 
@@ -234,8 +235,12 @@ def respell(x: Tensor, shape: Shape) -> Tensor:
     if is_empty(shape) or is_empty(x.shape):
         return empty(shape, x.dtype)
     target = relax.ShapeExpr([sc.as_expr(dim) for dim in shape])
-    reshaped = current().emit(relax.op.reshape(x.expr, target))
-    return Tensor(shape, x.dtype, reshaped).bounded(x.bounds)
+    builder, source = current(), x.expr
+    call = builder.module.normalize(relax.op.reshape(source, target))
+    if faults.trips_flattening(call):
+        plain = relax.TensorType([sc.as_expr(dims.named(dim)) for dim in x.shape], source.ty.dtype)
+        call = relax.op.reshape(builder.match_cast(source, plain), target)
+    return Tensor(shape, x.dtype, builder.emit(call)).bounded(x.bounds)
 
 
 def _reshaped(array: np.ndarray, shape: Shape) -> np.ndarray | None:

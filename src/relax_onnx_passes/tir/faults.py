@@ -4,6 +4,7 @@ tests/test_tvm_faults.py shows each fault on bare TVM. When one of those tests s
 names what to delete.
 """
 
+import functools
 from collections.abc import Sequence
 
 import tvm
@@ -67,13 +68,26 @@ def trips_reshape_analysis(call: relax.Expr, module: relax.BlockBuilder) -> bool
     if name == "relax.call_tir":
         return _aborts(module.get()[call.args[0]])
     arrays = [x for x in call.args if isinstance(x.ty, relax.TensorType) and x.ty.ndim != 0]
-    if len(arrays) > 1 or (legalize := call.op.get_attr("FLegalize")) is None:
+    # Even arithmetic, such as `x / 1`, may become a copy.
+    return len(arrays) <= 1 and any(map(_aborts, _legalized(call)))
+
+
+def trips_flattening(reshape: relax.Call) -> bool:
+    """Whether that fault also stops `FlattenBuffer`, on the indices into the operand."""
+    if not _may_have_summed_stride(reshape.args[0].ty):
         return False
-    trial = relax.BlockBuilder()
-    trial._begin_dataflow_block()
-    legalize(trial, call)  # even arithmetic, such as `x / 1`, may become a copy
-    trial._end_block()
-    return any(map(_aborts, trial.get().functions.values()))
+    passes = [
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.StmtSimplify(),
+        s_tir.transform.LowerOpaqueBlock(),
+        tirx.transform.FlattenBuffer(),
+    ]
+    try:
+        for kernel in filter(_aborts, _legalized(reshape)):
+            functools.reduce(lambda mod, step: step(mod), passes, tvm.IRModule({"main": kernel}))
+    except tvm.error.InternalError:
+        return True
+    return False
 
 
 def trips_fusion(kernel: tirx.PrimFunc) -> bool:
@@ -140,6 +154,16 @@ def _may_have_summed_stride(ty: tvm.ir.Type) -> bool:
     sums: list[tvm.ir.Expr] = []
     tvm_ffi.structural_walk(ty.shape, ((tirx.Add, tirx.Sub), lambda node: sums.append(node)))
     return bool(sums)
+
+
+def _legalized(call: relax.Call) -> list[tirx.PrimFunc]:
+    if (legalize := call.op.get_attr("FLegalize")) is None:
+        return []
+    trial = relax.BlockBuilder()
+    trial._begin_dataflow_block()
+    legalize(trial, call)
+    trial._end_block()
+    return list(trial.get().functions.values())
 
 
 def _aborts(kernel: tirx.PrimFunc) -> bool:

@@ -125,6 +125,9 @@ def converted(x: Node, dtype: str) -> Node:
         return x
     if x.value is not None and np.can_cast(x.dtype, dtype):
         return widened(x, x.value.astype(dtype), lambda value: sc.cast(value, dtype))
+    if "int" in x.dtype and "int" in dtype and not np.can_cast(x.dtype, dtype):
+        # TVM would convert the bounds that it knows of the value too, and abort if they wrap.
+        return elementwise(x.shape, dtype, lambda value: sc.cast(sc.opaque(value), dtype), x)
     return elementwise(x.shape, dtype, lambda value: sc.cast(value, dtype), x)
 
 
