@@ -108,3 +108,14 @@ def test_nested_selections_of_dims_as_a_divisor():
         odd = Xor(few, any)  by = Where(odd, k, minus)  v = Div(w, by)  f = Cast<to=1>(v)
         g = Cast<to=1>(p)  h = Add(f, g)  i = Cast<to=7>(h)  j = Cast<to=1>(i)  y = Mul(x, j)""")
     check(model, *({"x": random(t)} for t in (5, 9, 22, 40)))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    ["s = Slice(x, zero, cap)", "n = Shape<end=1>(x)  k = Mod(n, cap)  s = Slice(x, zero, k)"],
+)
+def test_a_huge_cap_on_a_dim_takes_no_memory(nodes):
+    """Planned for the cap, each of these tensors would take 3 TB."""
+    model = parse(f"""(float[t, 8192] x) => (y) <int64[1] zero = {{0}}, int64[1] cap = {{99999999}}>
+        {{ {nodes}  p = Softmax(s)  y = Softmax<axis=0>(p) }}""")
+    check(model, *({"x": random(t, 8192)} for t in (1, 3)))

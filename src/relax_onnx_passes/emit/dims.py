@@ -14,6 +14,7 @@ from relax_onnx_passes.tir import scalar as sc
 from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
 
 MAX_ELEMENTS = 1 << 56
+_MAX_PLANNED_DIM = 1 << 17
 _MAX_INLINE_NODES = 24  # a larger formula for a dim gets a variable of its own
 
 
@@ -111,7 +112,14 @@ def settle(dim: Dim) -> Dim:
     if not sc.is_symbolic(dim):
         require(dim >= 0, f"a dimension would be {dim}")
         return dim
-    return named(dim) if node_count(dim) > _MAX_INLINE_NODES else dim
+    return named(dim) if node_count(dim) > _MAX_INLINE_NODES or _has_huge_cap(dim) else dim
+
+
+def _has_huge_cap(dim: Dim) -> bool:
+    """TVM plans memory for the most that a formula allows: gigabytes, for `min(n, 1000000)`."""
+    if isinstance(dim, tirx.Var):
+        return False
+    return bool(_MAX_PLANNED_DIM < tvm.sym.Analyzer().const_int_bound(dim).max_value < MAX_ELEMENTS)
 
 
 def named(dim: Dim) -> Dim:
