@@ -103,8 +103,8 @@ def is_beyond_reference(q):
         return bool((q["y_zero_point"] % 2).any())
     if q.op == "MaxPool" and q["auto_pad"] == "SAME_LOWER":  # it rounds the output's size down
         return True
-    if q.op == "LogSoftmax" and np.isposinf(q.x).any():  # it departs from the function body
-        return True
+    if q.op in ("LogSoftmax", "SoftmaxCrossEntropyLoss") and np.isposinf(q.x).any():
+        return True  # it departs from LogSoftmax's function body
     loops = "Pool" in q.op or q.op in ("Resize", "ConvTranspose", "GridSample", "DeformConv")
     return loops and q.x.size > 500
 
@@ -113,6 +113,11 @@ def orders_nan(q):
     """Whether the node compares a NaN. The witnesses then agree only by the luck of its place."""
     compares = any(word in q.op for word in ("Max", "Min", "Hardmax", "TopK"))
     return compares and any(x is not None and (x != x).any() for x in q.inputs)
+
+
+def squares_overflow(q):
+    is_norm = q.op == "ReduceL2" and is_float(q.x.dtype)
+    return is_norm and bool((np.isfinite(q.x) & np.isinf(np.square(q.x))).any())
 
 
 def decide(q):
@@ -148,7 +153,20 @@ def _broadcast_at_an_axis(q):
     if q["axis"] is None:
         return None
     a, b = q.inputs
-    return _BINARY[q.op](a, b.reshape(b.shape + (1,) * (a.ndim - q["axis"] - b.ndim)))
+    b = b.reshape(b.shape + (1,) * (a.ndim - q["axis"] - b.ndim))
+    if q.op == "Div" and not is_float(a.dtype):  # NumPy would round both to doubles
+        return (a - np.fmod(a, b)) // b
+    return _BINARY[q.op](a, b)
+
+
+@_formula("ReduceL2")
+def _l2_norm(q):
+    """The function body, where its squares overflow. Each witness avoids that at times."""
+    if not squares_overflow(q):
+        return None
+    axes = () if q["axes"] is None else tuple(q["axes"])
+    axes = axes or (() if q["noop_with_empty_axes"] else None)
+    return np.sqrt(np.square(q.x).sum(axes, keepdims=bool(q["keepdims"])))
 
 
 @_formula("Clip")
@@ -222,9 +240,27 @@ def _softmax(q):
         y = np.zeros_like(x)
         np.put_along_axis(y, x.argmax(axis, keepdims=True), 1, axis)
     else:
-        shifted = x - x.max(axis, keepdims=True)
-        y = shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+        y = _log_softmax(x, axis)
     return (np.exp(y) if q.op == "Softmax" else y).reshape(q.x.shape)
+
+
+def _log_softmax(x, axis):
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+@_formula("SoftmaxCrossEntropyLoss")
+def _cross_entropy(q):
+    """The function body, where an infinite score makes both witnesses depart from it."""
+    if not np.isposinf(q.x).any():
+        return None
+    logs = _log_softmax(q.x.astype(np.float64), 1)
+    counted = q["labels"] != q["ignore_index"]
+    labels = np.where(counted, q["labels"], 0)
+    weights = np.where(counted, 1 if q["weights"] is None else q["weights"][labels], 0)
+    loss = np.where(counted, -np.take_along_axis(logs, labels[:, None], 1)[:, 0], 0) * weights
+    totals = {"none": loss, "sum": loss.sum(), "mean": loss.sum() / weights.sum()}
+    return [totals[q["reduction"]], logs][: q.outputs]
 
 
 @_formula("ReduceMax", "ReduceMin", "ReduceSum", "ReduceProd", "ReduceL1", "ReduceSumSquare")

@@ -80,7 +80,8 @@ def answers(node, opset, feeds, side=0):
         if not found:
             raise NoAnswer("no witness runs it")
         found = [_typed(outputs, dtypes) for outputs in found]
-        if len(found) == 2 and _agree(*found) and not specification.orders_nan(question):
+        by_luck = specification.orders_nan(question) or specification.squares_overflow(question)
+        if len(found) == 2 and _agree(*found) and not by_luck:
             return [found[side]]
         if (decided := specification.decide(question)) is not None:
             return [_typed(decided, dtypes)]

@@ -119,3 +119,11 @@ def test_a_huge_cap_on_a_dim_takes_no_memory(nodes):
     model = parse(f"""(float[t, 8192] x) => (y) <int64[1] zero = {{0}}, int64[1] cap = {{99999999}}>
         {{ {nodes}  p = Softmax(s)  y = Softmax<axis=0>(p) }}""")
     check(model, *({"x": random(t, 8192)} for t in (1, 3)))
+
+
+@pytest.mark.parametrize("result", ["y = Identity(r)", "y = Sigmoid(r)"])
+def test_a_reshape_of_five_dims_that_are_all_symbolic(result):
+    """TVM's kernel for it would divide by each, and take minutes to build."""
+    model = parse(f"""(float[a, b, c, d, e] x) => (y) <int64[3] shape = {{3, -1, 2}}> {{
+        r = Reshape(x, shape)  {result} }}""")
+    check(model, {"x": random(2, 3, 1, 4, 5)}, {"x": random(1, 1, 6, 2, 1)})

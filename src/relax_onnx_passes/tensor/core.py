@@ -21,6 +21,7 @@ from relax_onnx_passes.tir.scalar import Dim, Scalar, Shape
 MAX_SYMBOLIC_ELEMENTS = 64
 MAX_WIDENED_ELEMENTS = 1024  # more weights than this stay as narrow as they were stored
 MAX_GROWN_ELEMENTS = 1 << 20  # of a folded constant that is larger than its operands
+_MAX_DIVISORS = 4  # each dim that a reshape divides by multiplies its compile time by about 20
 
 
 class Bounds(NamedTuple):
@@ -234,13 +235,20 @@ def respell(x: Tensor, shape: Shape) -> Tensor:
             return x.rearranged(known)
     if is_empty(shape) or is_empty(x.shape):
         return empty(shape, x.dtype)
-    target = relax.ShapeExpr([sc.as_expr(dim) for dim in shape])
+    return Tensor(shape, x.dtype, _emit_reshape(x, shape)).bounded(x.bounds)
+
+
+def _emit_reshape(x: Tensor, shape: Shape) -> relax.Var:
+    """A reshape from a form of `x` for which TVM can build its own kernel."""
     builder, source = current(), x.expr
-    call = builder.module.normalize(relax.op.reshape(source, target))
-    if faults.trips_flattening(call):
+    target = relax.ShapeExpr([sc.as_expr(dim) for dim in shape])
+    kept = {sc.key(dim) for dim in shape}
+    if sum(sc.is_symbolic(dim) and sc.key(dim) not in kept for dim in x.shape) > _MAX_DIVISORS:
+        source = builder.emit(relax.op.memory.view(source, [x.size], dtypes.carrier(x.dtype)))
+    elif faults.trips_flattening(builder.module.normalize(relax.op.reshape(source, target))):
         plain = relax.TensorType([sc.as_expr(dims.named(dim)) for dim in x.shape], source.ty.dtype)
-        call = relax.op.reshape(builder.match_cast(source, plain), target)
-    return Tensor(shape, x.dtype, builder.emit(call)).bounded(x.bounds)
+        source = builder.match_cast(source, plain)
+    return builder.emit(relax.op.reshape(source, target))
 
 
 def _reshaped(array: np.ndarray, shape: Shape) -> np.ndarray | None:
