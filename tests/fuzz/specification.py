@@ -115,11 +115,6 @@ def orders_nan(q):
     return compares and any(x is not None and (x != x).any() for x in q.inputs)
 
 
-def squares_overflow(q):
-    is_norm = q.op == "ReduceL2" and is_float(q.x.dtype)
-    return is_norm and bool((np.isfinite(q.x) & np.isinf(np.square(q.x))).any())
-
-
 def decide(q):
     """The outputs by the specification's formula, or None if none is written down here."""
     result = _FORMULAS[q.op](q) if q.op in _FORMULAS else None
@@ -157,16 +152,6 @@ def _broadcast_at_an_axis(q):
     if q.op == "Div" and not is_float(a.dtype):  # NumPy would round both to doubles
         return (a - np.fmod(a, b)) // b
     return _BINARY[q.op](a, b)
-
-
-@_formula("ReduceL2")
-def _l2_norm(q):
-    """The function body, where its squares overflow. Each witness avoids that at times."""
-    if not squares_overflow(q):
-        return None
-    axes = () if q["axes"] is None else tuple(q["axes"])
-    axes = axes or (() if q["noop_with_empty_axes"] else None)
-    return np.sqrt(np.square(q.x).sum(axes, keepdims=bool(q["keepdims"])))
 
 
 @_formula("Clip")
@@ -279,7 +264,7 @@ def _reduce(q):
         "ReduceL1": lambda: abs(x).sum(**over),
         "ReduceSumSquare": lambda: (x * x).sum(**over),
         "ReduceMean": lambda: x.mean(**over),
-        "ReduceL2": lambda: np.sqrt((x * x).sum(**over)),
+        "ReduceL2": lambda: np.sqrt(np.square(x, dtype=np.longdouble).sum(**over)),
         "ReduceLogSum": lambda: np.log(x.sum(**over)),
         "ReduceLogSumExp": lambda: np.logaddexp.reduce(x, **over),
     }[q.op]()

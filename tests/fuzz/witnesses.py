@@ -80,8 +80,7 @@ def answers(node, opset, feeds, side=0):
         if not found:
             raise NoAnswer("no witness runs it")
         found = [_typed(outputs, dtypes) for outputs in found]
-        by_luck = specification.orders_nan(question) or specification.squares_overflow(question)
-        if len(found) == 2 and _agree(*found) and not by_luck:
+        if len(found) == 2 and _agree(*found) and not specification.orders_nan(question):
             return [found[side]]
         if (decided := specification.decide(question)) is not None:
             return [_typed(decided, dtypes)]

@@ -98,3 +98,16 @@ def test_loss_checks_its_labels():
 def test_float16_softmax_of_an_axis_whose_sum_overflows():
     x = np.zeros((1, 2**17), np.float16)
     check_node("Softmax", [x], expect=[np.full_like(x, 2**-17)], atol=0)
+
+
+@pytest.mark.parametrize("keepdims", [0, 1])
+@pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("double", np.float64)])
+def test_a_norm_whose_squares_are_out_of_range(name, dtype, keepdims):
+    limits = np.finfo(dtype)
+    sizes = np.array([[limits.max / 8], [limits.tiny], [1], [0], [np.inf]], dtype)
+    model = parse(f"""({name}[n, m] x) => (y) <int64[1] axes = {{1}}> {{
+        y = ReduceL2<keepdims={keepdims}>(x, axes) }}""")
+    for run in (plain(model), tuned(model)):
+        (y,) = run({"x": sizes * dtype([3, -4])})
+        expected = sizes * dtype(5) if keepdims else sizes[:, 0] * dtype(5)
+        np.testing.assert_allclose(y, expected, rtol=4 * limits.eps, strict=True)

@@ -102,7 +102,17 @@ def l1_norm(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
 
 @reduction("ReduceL2", 18)
 def l2_norm(x: Tensor, axes: list[int], keepdims: bool) -> Tensor:
-    return op.sqrt(sum_of_squares(_real(x), axes, keepdims)).astype(x.dtype)
+    real = _real(x)
+    scale = _scale_for_squares(op.reduce_max(abs(real), axes, True))
+    norm = op.sqrt(sum_of_squares(real * scale, axes, keepdims))
+    return (norm / scale.reshape(norm.shape)).astype(x.dtype)
+
+
+def _scale_for_squares(largest: Tensor) -> Tensor:
+    """A power of two that keeps the sum of squares in range. It is 1 for ordinary values."""
+    root = 2.0 ** (np.finfo(largest.dtype).maxexp * 3 // 8)
+    one = op.constant(1, largest.dtype)
+    return op.where(largest > root, one / root**2, op.where(largest < 1 / root, one * root**2, one))
 
 
 @reduction("ReduceLogSum", 28)
