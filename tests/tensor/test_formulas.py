@@ -127,3 +127,10 @@ def test_a_reshape_of_five_dims_that_are_all_symbolic(result):
     model = parse(f"""(float[a, b, c, d, e] x) => (y) <int64[3] shape = {{3, -1, 2}}> {{
         r = Reshape(x, shape)  {result} }}""")
     check(model, {"x": random(2, 3, 1, 4, 5)}, {"x": random(1, 1, 6, 2, 1)})
+
+
+def test_a_formula_that_is_always_zero_makes_an_empty_tensor():
+    model = parse("""(float[0, 1, 1] x, int64[1] axis) => (y)
+        <int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] end = {2147483647}> {
+        s = Slice(x, zero, end, axis, two)  q = Squeeze(s, one)  y = Exp(q) }""")
+    check(model, *({"x": random(0, 1, 1), "axis": np.int64([axis])} for axis in (0, 2)))

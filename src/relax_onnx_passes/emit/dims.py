@@ -112,6 +112,8 @@ def settle(dim: Dim) -> Dim:
     if not sc.is_symbolic(dim):
         require(dim >= 0, f"a dimension would be {dim}")
         return dim
+    if current().facts.range(dim) == (0, 0):  # TVM would find that out later, and divide by it
+        return 0
     return named(dim) if node_count(dim) > _MAX_INLINE_NODES or _has_huge_cap(dim) else dim
 
 
