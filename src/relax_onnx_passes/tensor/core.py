@@ -244,11 +244,13 @@ def _emit_reshape(x: Tensor, shape: Shape) -> relax.Var:
     target = relax.ShapeExpr([sc.as_expr(dim) for dim in shape])
     kept = {sc.key(dim) for dim in shape}
     if sum(sc.is_symbolic(dim) and sc.key(dim) not in kept for dim in x.shape) > _MAX_DIVISORS:
-        source = builder.emit(relax.op.memory.view(source, [x.size], dtypes.carrier(x.dtype)))
-    elif faults.trips_flattening(builder.module.normalize(relax.op.reshape(source, target))):
+        flat = builder.emit(relax.op.memory.view(source, [x.size], dtypes.carrier(x.dtype)))
+        return builder.emit(relax.op.reshape(flat, target))
+    reshape = builder.module.normalize(relax.op.reshape(source, target))
+    if faults.trips_flattening(reshape):
         plain = relax.TensorType([sc.as_expr(dims.named(dim)) for dim in x.shape], source.ty.dtype)
-        source = builder.match_cast(source, plain)
-    return builder.emit(relax.op.reshape(source, target))
+        reshape = relax.op.reshape(builder.match_cast(source, plain), target)
+    return builder.emit(reshape)
 
 
 def _reshaped(array: np.ndarray, shape: Shape) -> np.ndarray | None:

@@ -4,7 +4,6 @@ tests/test_tvm_faults.py shows each fault on bare TVM. When one of those tests s
 names what to delete.
 """
 
-import functools
 from collections.abc import Sequence
 
 import tvm
@@ -84,7 +83,9 @@ def trips_flattening(reshape: relax.Call) -> bool:
     ]
     try:
         for kernel in filter(_aborts, _legalized(reshape)):
-            functools.reduce(lambda mod, step: step(mod), passes, tvm.IRModule({"main": kernel}))
+            mod = tvm.IRModule({"main": kernel})
+            for step in passes:
+                mod = step(mod)
     except tvm.error.InternalError:
         return True
     return False
