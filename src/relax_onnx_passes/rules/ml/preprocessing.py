@@ -8,6 +8,7 @@ import numpy as np
 from relax_onnx_passes.emit import dims
 from relax_onnx_passes.errors import OnnxError
 from relax_onnx_passes.rules.ml.scores import as_rows
+from relax_onnx_passes.rules.nn.normalization import lp_norm
 from relax_onnx_passes.rules.sets import lower
 from relax_onnx_passes.tensor import op
 from relax_onnx_passes.tensor.core import Tensor
@@ -33,14 +34,11 @@ def scaler(x: Tensor, *, offset: Sequence[float] = (0,), scale: Sequence[float] 
 @lower("ai.onnx.ml.Normalizer", 1, 1)
 def normalizer(x: Tensor, *, norm: Literal["MAX", "L1", "L2"]) -> Tensor:
     op.require(x.ndim in (1, 2), f"the input is {x}, but must have rank 1 or 2")
-    x = x.astype(np.float32)
+    x = x if x.is_float else x.astype(np.float32)
     if norm == "MAX":
-        size = op.reduce_max(x, -1, keepdims=True)
-    elif norm == "L1":
-        size = op.reduce_sum(abs(x), -1, keepdims=True)
-    else:
-        size = op.sqrt(op.reduce_sum(x * x, -1, keepdims=True))
-    return x / op.where(op.equal(size, 0), 1, size)
+        top = op.reduce_max(x, -1, keepdims=True)
+        return (x / op.where(op.equal(top, 0), 1, top)).astype(np.float32)
+    return lp_norm(x, axis=-1, p=1 if norm == "L1" else 2).astype(np.float32)
 
 
 @lower("ai.onnx.ml.Binarizer", 1, 1)
